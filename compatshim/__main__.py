@@ -1,0 +1,5 @@
+import sys
+
+from compatshim.cli import main
+
+sys.exit(main())

@@ -1,0 +1,41 @@
+"""`compatshim run -- COMMAND`: run a command with every Python below it activated."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import compatshim
+from compatshim.cli.output import AddParser, CommandError
+
+AUTOLOAD = str(Path(compatshim.__file__).resolve().parent / "autoload")
+
+
+def register(add_parser: AddParser) -> None:
+    parser = add_parser(
+        "run", usage="compatshim run -- COMMAND...", help="run a command with every Python child activated"
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="such as: torchrun --nproc_per_node 2 train.py")
+    parser.set_defaults(handler=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command or not command[0]:
+        raise CommandError("run needs a command, as in `compatshim run -- python train.py`", status=2)
+    inherited = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
+    path = [AUTOLOAD, *(entry for entry in inherited if entry != AUTOLOAD)]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
+    try:
+        if os.name != "posix":
+            return subprocess.call(command, env=environment)
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+        os.execvpe(command[0], command, environment)  # the command takes over this process, signals and exit status
+    except FileNotFoundError:
+        raise CommandError(f"command not found: {command[0]}", status=127) from None
+    except OSError as error:
+        raise CommandError(f"cannot run {command[0]}: {error.strerror}", status=126) from None

@@ -1,0 +1,175 @@
+"""Makes and records every change of one patch, so that it can be reported and undone."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from compatshim.wrapping import Hook, Layer, Original, rebind, without_retired_layers
+
+# torch.jit.script and torch.compile run a wrapper in these twice, or not at all.
+UNPATCHABLE = ("torch.nn.functional", "torch.utils.checkpoint")
+
+
+class Journal:
+    """One patch's changes, in every module that it touches."""
+
+    def __init__(self) -> None:
+        self.changes: list[str] = []
+        self.followups: dict[str, Callable[[Editor], None]] = {}
+        self.wrapped_methods: set[tuple[type, str]] = set()
+        self._undo_steps: list[Callable[[], object]] = []
+
+    def record(self, change: str, undo: Callable[[], object]) -> None:
+        if change not in self.changes:
+            self.changes.append(change)
+        self._undo_steps.append(undo)
+
+    def undo(self) -> None:
+        while self._undo_steps:
+            self._undo_steps.pop()()
+        self.changes.clear()
+        self.followups.clear()
+        self.wrapped_methods.clear()
+
+
+class Editor:
+    """Changes one module. Paths such as "Trainer.train" start from that module."""
+
+    def __init__(self, module: ModuleType, journal: Journal, *, late: bool = False) -> None:
+        self.module = module
+        self._journal = journal
+        self._late = late
+
+    def has(self, path: str) -> bool:
+        found: object = self.module
+        for name in path.split("."):
+            found = getattr(found, name, None)
+        return found is not None
+
+    def wrap(self, path: str, hook: Hook) -> None:
+        """Route calls of a function, method or property through `hook(original, *args, **kwargs)`."""
+        if self.module.__name__ in UNPATCHABLE:
+            raise ValueError(f"{self.module.__name__} can't be patched: compiled code would not run the patch once")
+        owner, name, _ = wrapt.resolve_path(self.module, path)
+        if isinstance(owner, type):
+            self._wrap_method(owner, name, hook)
+        else:
+            self._wrap_function(owner, name, hook)
+
+    def also(self, module_name: str, apply: Callable[[Editor], None]) -> None:
+        """Continue the patch in another module, once that is imported. A failure there undoes the whole patch."""
+        self._journal.followups.setdefault(module_name, apply)
+
+    def serve(self, lazy_class: str, dotted_name: str, provide: Callable[[], object]) -> None:
+        """Add a name to a lazy package. Such packages replace themselves, so the name is served by their class."""
+        package, _, served = dotted_name.rpartition(".")
+
+        def look_up(original: Original, module: ModuleType, name: str) -> Any:
+            return provide() if name == served and module.__name__ == package else original(module, name)
+
+        self._install(getattr(self.module, lazy_class), "__getattr__", look_up, dotted_name)
+
+    def alias_module(self, name: str, target: str) -> None:
+        """Make the removed module `name` importable, with the contents of `target`."""
+        finder = AliasFinder(name, target)
+        sys.meta_path.append(finder)  # last, so that a real module of that name wins
+        self._journal.record(name, finder.remove)
+
+    def add_field(self, path: str, name: str, annotation: Any, default: object) -> None:
+        """Restore a dataclass field, as a real one, so that argument parsers and subclasses see it."""
+        options: dict[str, Any] = {"kw_only": True} if sys.version_info >= (3, 10) else {}
+        template = dataclasses.make_dataclass(
+            "Template", [(name, annotation, dataclasses.field(default=default, **options))]
+        )
+        (field,) = dataclasses.fields(template)
+
+        def accept(original: Original, instance: object, *args: Any, **kwargs: Any) -> None:
+            if name in kwargs:
+                vars(instance)[name] = kwargs.pop(name)
+            original(instance, *args, **kwargs)
+
+        for cls in _with_subclasses(wrapt.resolve_path(self.module, path)[2]):
+            fields = vars(cls).get("__dataclass_fields__")
+            if fields is not None and name not in fields:
+                change = f"{cls.__module__}.{cls.__qualname__}.{name}"
+                self._add_entry(fields, name, field, change)
+                if "__annotations__" in vars(cls):
+                    self._add_entry(cls.__annotations__, name, annotation, change)
+                self._add_default(cls, name, default, change)
+                self._install(cls, "__init__", accept, change)
+
+    def _add_entry(self, table: dict[str, Any], name: str, value: object, change: str) -> None:
+        table[name] = value
+        self._journal.record(change, lambda: table.pop(name))
+
+    def _add_default(self, cls: type, name: str, default: object, change: str) -> None:
+        if not hasattr(cls, name):
+            setattr(cls, name, default)
+            self._journal.record(change, lambda: delattr(cls, name))
+
+    def _wrap_method(self, cls: type, name: str, hook: Hook) -> None:
+        if (cls, name) not in self._journal.wrapped_methods:  # a reload may leave the class as it was
+            self._journal.wrapped_methods.add((cls, name))
+            self._install(cls, name, hook, f"{cls.__module__}.{cls.__qualname__}.{name}")
+
+    def _wrap_function(self, module: ModuleType, name: str, hook: Hook) -> None:
+        change = f"{module.__name__}.{name}"
+        layer = self._install(module, name, hook, change)
+        if getattr(layer.original, "__module__", None) != module.__name__:
+            return  # an imported name: the patch asked for this module's calls only
+        if self._late:
+            rebind(layer.original, layer.installed)
+        self._journal.record(change, lambda: rebind(layer.installed, without_retired_layers(layer.original)))
+
+    def _install(self, owner: Any, name: str, hook: Hook, change: str) -> Layer:
+        inherited = name not in vars(owner)
+        layer = Layer(wrapt.resolve_path(owner, name)[2], hook, name)
+        wrapt.wrap_object(owner, name, lambda _: layer.installed)
+
+        def undo() -> None:
+            layer.retire()
+            current = vars(owner).get(name)
+            restored = without_retired_layers(current)
+            if inherited and restored is without_retired_layers(layer.original):
+                delattr(owner, name)
+            elif restored is not current:
+                setattr(owner, name, restored)
+
+        self._journal.record(change, undo)
+        return layer
+
+
+class AliasFinder:
+    def __init__(self, name: str, target: str) -> None:
+        self._name, self._target = name, target
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name == self._name else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        contents = vars(importlib.import_module(self._target))
+        vars(module).update({name: value for name, value in contents.items() if not name.startswith("__")})
+
+    def remove(self) -> None:
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        if getattr(sys.modules.get(self._name), "__loader__", None) is self:
+            del sys.modules[self._name]
+            package, _, child = self._name.rpartition(".")
+            getattr(sys.modules.get(package), "__dict__", {}).pop(child, None)
+
+
+def _with_subclasses(cls: type) -> Iterator[type]:
+    yield cls
+    for subclass in type.__subclasses__(cls):
+        yield from _with_subclasses(subclass)

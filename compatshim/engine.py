@@ -1,0 +1,181 @@
+"""Gates each patch, applies it when its module is imported, and records the outcome."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from compatshim import catalog, settings, trigger, versions
+from compatshim.editor import Editor, Journal
+from compatshim.messages import warn
+from compatshim.patch import NotNeeded, Patch
+from compatshim.versions import Refusal
+
+APPLIED = ("active", "late")
+
+
+class PatchError(RuntimeError):
+    """A patch failed to apply, in strict mode."""
+
+
+@dataclass
+class Entry:
+    """One patch in this process. Its state stays empty until its module has been imported."""
+
+    id: str
+    patch: Patch | None
+    state: str = ""
+    reason: str = ""
+    journal: Journal = field(default_factory=Journal)
+
+
+class Registry:
+    def __init__(self, chosen: settings.Settings) -> None:
+        self.settings = chosen
+        self.entries = [self._entry(patch_id, path) for patch_id, path in catalog.files().items()]
+        chosen.warn_of_unknown_ids(entry.id for entry in self.entries)
+        for patch in filter(None, (entry.patch for entry in self.entries)):
+            trigger.watched.update((patch.module, *patch.also))
+
+    def _entry(self, patch_id: str, path: Path) -> Entry:
+        entry = Entry(patch_id, None)
+        try:
+            entry.patch = catalog.declaration(path)
+        except Exception as error:
+            self._fail(entry, error)
+        return entry
+
+    def catch_up(self) -> None:
+        """Patch what is imported already, in the order of import, so that wrappers nest as they would have."""
+        for name in [name for name in list(sys.modules) if name in trigger.watched and _finished(name)]:
+            for entry in self.entries:
+                if entry.patch and entry.patch.module == name and not entry.state:
+                    self._apply(entry, entry.patch, late=True)
+
+    def module_loaded(self, name: str) -> None:
+        for entry in self.entries:
+            if entry.patch and entry.patch.module == name and entry.state != "failed":
+                self._apply(entry, entry.patch, late=False)
+            elif name in entry.journal.followups:
+                self._attempt(entry, name, entry.journal.followups[name], late=False)
+
+    def refusal(self, patch_id: str, patch: Patch) -> Refusal | None:
+        if not self.settings.on:
+            return Refusal("off", "compatshim is switched off")
+        if settings.matches(patch_id, self.settings.disable):
+            return Refusal("disabled", "matched by COMPATSHIM_DISABLE or activate(disable=...)")
+        out_of_range = versions.refusal(patch.when)
+        if out_of_range or patch.on_by_default or settings.matches(patch_id, self.settings.enable):
+            return out_of_range
+        return Refusal("opt-in", f"set COMPATSHIM_ENABLE={patch_id}")
+
+    def _apply(self, entry: Entry, patch: Patch, *, late: bool) -> None:
+        def gate_and_apply(edit: Editor) -> None:
+            refusal = self.refusal(entry.id, patch)
+            if refusal is None:
+                entry.state = "late" if late else "active"
+                entry.reason = _found(patch) + (f"; applied after {patch.module} was imported" if late else "")
+                catalog.load(entry.id).apply(edit)
+                return
+            entry.state, entry.reason = refusal.state, refusal.reason
+            if refusal.state == "unknown version":
+                warn(f"{refusal.reason}, so the patches that depend on it are left out.")
+
+        self._attempt(entry, patch.module, gate_and_apply, late=late)
+
+    def _attempt(self, entry: Entry, module_name: str, apply: Callable[[Editor], None], *, late: bool) -> None:
+        known = set(entry.journal.followups)
+        try:
+            apply(Editor(sys.modules[module_name], entry.journal, late=late))
+            if undeclared := entry.journal.followups.keys() - set(entry.patch.also if entry.patch else ()):
+                raise ValueError(f"{min(undeclared)} is missing from the declaration's `also`")
+        except NotNeeded as veto:
+            entry.journal.undo()
+            entry.state, entry.reason = "not needed", str(veto)
+        except Exception as error:  # an error here would break the library's import for good
+            self._fail(entry, error)
+        for name, followup in list(entry.journal.followups.items()):
+            if name not in known and _finished(name) and entry.state in APPLIED:
+                self._attempt(entry, name, followup, late=True)
+
+    def _fail(self, entry: Entry, error: Exception) -> None:
+        entry.journal.undo()
+        entry.state, entry.reason = "failed", " ".join(f"{type(error).__name__}: {error}".split())
+        if self.settings.strict:
+            raise PatchError(f"compatshim: {entry.id} failed to apply: {entry.reason}") from error
+        warn(f"{entry.id} failed to apply and was rolled back: {entry.reason}")
+
+    def undo(self) -> None:
+        for entry in reversed(self.entries):
+            entry.journal.undo()
+
+    def describe(self, entry: Entry) -> dict[str, Any]:
+        state, reason, patch = entry.state, entry.reason, entry.patch
+        if patch and not state:
+            refusal = self.refusal(entry.id, patch)
+            state, reason = (refusal.state, refusal.reason) if refusal else ("ready", _found(patch))
+        declared = {name: getattr(patch, name, None) for name in ("kind", "summary", "remedy", "cost")}
+        return {"id": entry.id, "state": state, "reason": reason, **declared, "changes": list(entry.journal.changes)}
+
+
+_current: dict[str, Registry] = {}  # a dict, because setdefault settles a race between threads without a lock
+
+
+def start() -> Registry:
+    """The registry of this process, made on first use."""
+    if "registry" not in _current:
+        made = Registry(settings.read())
+        if _current.setdefault("registry", made) is made:
+            made.catch_up()
+    return _current["registry"]
+
+
+def module_loaded(name: str) -> None:
+    if name in sys.modules:  # not so for a private copy that someone executes by hand
+        start().module_loaded(name)
+
+
+def activate(enable: Iterable[str] | str, disable: Iterable[str] | str, strict: bool | None) -> None:
+    _switch_to(settings.read(enable, disable, strict))
+    trigger.arm()
+
+
+def deactivate() -> None:
+    trigger.disarm()
+    _switch_to(settings.Settings(on=False, enable=(), disable=(), strict=False))
+
+
+def status() -> dict[str, Any]:
+    registry = start()
+    found = {library: versions.find(library) for library in trigger.LIBRARIES}
+    return {
+        "libraries": {library: installed and installed.version for library, installed in found.items()},
+        "problems": {
+            library: installed.problem for library, installed in found.items() if installed and installed.problem
+        },
+        "patches": [registry.describe(entry) for entry in registry.entries],
+    }
+
+
+def _switch_to(chosen: settings.Settings) -> None:
+    previous = _current.get("registry")
+    if previous is not None and previous.settings == chosen:
+        return
+    registry = Registry(chosen)
+    if previous is not None:
+        previous.undo()
+    _current["registry"] = registry
+    registry.catch_up()
+
+
+def _finished(module_name: str) -> bool:
+    module = sys.modules.get(module_name)
+    return module is not None and not getattr(getattr(module, "__spec__", None), "_initializing", False)
+
+
+def _found(patch: Patch) -> str:
+    found = ((library, versions.find(library)) for library in versions.libraries_in(patch.when))
+    return ", ".join(f"{library} {installed.version}" for library, installed in found if installed)

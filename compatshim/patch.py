@@ -1,0 +1,47 @@
+"""All that a patch file needs from the engine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from compatshim.editor import Editor
+from compatshim.messages import announcer
+from compatshim.wrapping import Original
+
+__all__ = ["Editor", "NotNeeded", "Original", "Patch", "announcer"]
+
+Kind = Literal["crash", "silent", "guard", "legacy", "opt-in"]
+
+
+class NotNeeded(Exception):
+    """Raised by `apply` when a probe shows that the fault is absent, although the versions are in range."""
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A patch's declaration. It is read without running the file, so every value must be a literal."""
+
+    summary: str
+    kind: Kind
+    when: tuple[str, ...]  # requirements that must all hold; one may join alternatives with " or "
+    module: str  # `apply` runs when this module has been imported
+    symptom: str | tuple[str, ...]  # the reproducer's error without the patch holds one of these
+    remedy: str  # how to stop needing the patch
+    also: tuple[str, ...] = ()  # the modules named in `edit.also`: each must be watched before its import starts
+    cost: str = ""  # any collective, memory or noise that the patch adds
+    needs: tuple[str, ...] = ()  # what the reproducer requires besides `when`
+    ranks: int = 0  # processes in the reproducer's group; 0 runs it with no group
+    harness: Literal["", "fsdp", "deepspeed", "cuda_driver"] = ""  # what lets the reproducer run on a CPU
+
+    def __post_init__(self) -> None:
+        if self.kind not in get_args(Kind):
+            raise ValueError(f"unknown kind '{self.kind}'")
+
+    @property
+    def on_by_default(self) -> bool:
+        return self.kind not in ("opt-in", "legacy")
+
+    @property
+    def symptoms(self) -> tuple[str, ...]:
+        return (self.symptom,) if isinstance(self.symptom, str) else self.symptom

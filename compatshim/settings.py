@@ -1,0 +1,76 @@
+"""The COMPATSHIM_* variables."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from compatshim.messages import warn
+from compatshim.trigger import OFF, ON
+
+DEFAULT_RANK_WAIT = 30.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    on: bool
+    enable: tuple[str, ...]
+    disable: tuple[str, ...]
+    strict: bool
+
+    def warn_of_unknown_ids(self, ids: Iterable[str]) -> None:
+        known = list(ids)
+        for pattern in self.enable + self.disable:
+            if not any(fnmatchcase(patch_id, pattern) for patch_id in known):
+                warn(unknown_id(pattern, known))
+
+
+def read(enable: Iterable[str] | str = (), disable: Iterable[str] | str = (), strict: bool | None = None) -> Settings:
+    """The environment's settings, with the arguments of `activate()` added."""
+    return Settings(
+        on=_switch("COMPATSHIM", default=True),
+        enable=_patterns(os.environ.get("COMPATSHIM_ENABLE", "")) + _patterns(enable),
+        disable=_patterns(os.environ.get("COMPATSHIM_DISABLE", "")) + _patterns(disable),
+        strict=_switch("COMPATSHIM_STRICT", default=False) if strict is None else strict,
+    )
+
+
+def rank_wait() -> float:
+    """Seconds that a guard waits for the other ranks."""
+    text = os.environ.get("COMPATSHIM_RANK_WAIT", "").strip()
+    try:
+        seconds = float(text or DEFAULT_RANK_WAIT)
+    except ValueError:
+        seconds = math.nan
+    if seconds > 0:
+        return seconds
+    warn(f"COMPATSHIM_RANK_WAIT={text} is not a positive number of seconds; using {DEFAULT_RANK_WAIT:g}.")
+    return DEFAULT_RANK_WAIT
+
+
+def matches(patch_id: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(patch_id, pattern) for pattern in patterns)
+
+
+def unknown_id(pattern: str, known: list[str]) -> str:
+    import difflib
+
+    nearest = difflib.get_close_matches(pattern, known, n=1, cutoff=0)
+    return f"no patch matches '{pattern}'" + (f"; the nearest id is {nearest[0]}." if nearest else ".")
+
+
+def _patterns(given: Iterable[str] | str) -> tuple[str, ...]:
+    text = given if isinstance(given, str) else ",".join(given)
+    return tuple(text.replace(",", " ").split())
+
+
+def _switch(name: str, *, default: bool) -> bool:
+    value = os.environ.get(name, "").strip().lower()
+    if value in ON + OFF:
+        return value in ON
+    if value:
+        warn(f"{name}={os.environ[name]} is neither on nor off; taking it as {'on' if default else 'off'}.")
+    return default

@@ -1,0 +1,84 @@
+"""Notices imports of watched modules. It runs at every Python start, so it imports only os and sys."""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+LIBRARIES = ("torch", "transformers", "accelerate", "trl", "peft", "deepspeed")
+OFF = ("off", "0", "false", "no")
+ON = ("on", "1", "true", "yes")
+
+watched = set(LIBRARIES)  # the engine adds the modules that its patches name
+_searching: "set[str]" = set()  # other import hooks ask every finder again, this one included
+
+
+class Finder:
+    """Lets the other finders do the search, and only wraps their loader: importing here could deadlock."""
+
+    @staticmethod
+    def find_spec(name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name not in watched or name in _searching:
+            return None
+        _searching.add(name)
+        try:
+            for finder in tuple(sys.meta_path):
+                spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                if spec is not None:
+                    if hasattr(spec.loader, "exec_module"):
+                        spec.loader = Loader(name, spec.loader)  # type: ignore[assignment]
+                    return spec
+        finally:
+            _searching.discard(name)
+        return None
+
+
+class Loader:
+    def __init__(self, name: str, real: "Any") -> None:
+        self._name, self._real = name, real
+
+    def __getattr__(self, attribute: str) -> "Any":
+        return getattr(object.__getattribute__(self, "_real"), attribute)
+
+    def exec_module(self, module: "ModuleType") -> None:
+        if module.__spec__ is not None and module.__spec__.loader is self:  # type: ignore[comparison-overlap]
+            module.__spec__.loader = self._real
+        if module.__loader__ is self:
+            module.__loader__ = self._real
+        engine = _started_engine() if Finder in sys.meta_path else None
+        self._real.exec_module(module)
+        if engine is not None:
+            engine.module_loaded(self._name)
+
+
+def _started_engine() -> "Any":
+    try:
+        from compatshim import engine
+
+        engine.start()
+    except Exception as error:  # a damaged install must not take the user's import down with it
+        if os.environ.get("COMPATSHIM_STRICT", "").strip().lower() in ON:
+            raise
+        disarm()
+        from compatshim.messages import warn
+
+        warn(f"nothing is patched, because compatshim could not start: {type(error).__name__}: {error}")
+        return None
+    return engine
+
+
+def arm() -> None:
+    if Finder in sys.meta_path or os.environ.get("COMPATSHIM", "").strip().lower() in OFF:
+        return
+    sys.meta_path.insert(0, Finder)
+    if not watched.isdisjoint(sys.modules):
+        _started_engine()
+
+
+def disarm() -> None:
+    # A new list, because another thread may be walking the old one.
+    sys.meta_path = [finder for finder in sys.meta_path if finder is not Finder]

@@ -1,0 +1,66 @@
+"""Puts a hook round a function, as a real function: torch.compile, pickle and deepcopy all trip over proxies."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+Original = Callable[..., Any]
+Hook = Callable[..., Any]  # hook(original, *args, **kwargs); for a method, args[0] is self
+
+_retired: dict[int, Layer] = {}  # by the id of the installed object, which the layer keeps alive
+
+
+class Layer:
+    """One hook round one attribute. Once retired it passes calls through, wherever it is still referenced."""
+
+    def __init__(self, original: Any, hook: Hook, name: str) -> None:
+        self.original = original
+        self.hook: Hook | None = hook
+        if isinstance(original, (staticmethod, classmethod)):
+            self.installed: Any = type(original)(self._function(original.__func__, name))
+        elif type(original) is property and original.fget is not None:
+            self.installed = original.getter(self._function(original.fget, name))
+        elif callable(original) and not isinstance(original, type):
+            self.installed = self._function(original, name)
+        else:
+            raise TypeError(f"{name} is a {type(original).__name__}, not a function, method or property")
+
+    def _function(self, inner: Original, name: str) -> Original:
+        @functools.wraps(inner)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self.hook is None:
+                return inner(*args, **kwargs)
+            return self.hook(inner, *args, **kwargs)
+
+        # torch.compile counts recompilations for each code object.
+        wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+        if name == "forward":  # accelerate's unwrap_model strips every __wrapped__ from it
+            vars(wrapper)["__signature__"] = inspect.signature(inner)
+            del wrapper.__wrapped__
+        return wrapper
+
+    def retire(self) -> None:
+        self.hook = None
+        _retired[id(self.installed)] = self
+
+
+def without_retired_layers(value: Any) -> Any:
+    while id(value) in _retired:
+        value = _retired[id(value)].original
+    return value
+
+
+def rebind(old: object, new: object) -> None:
+    """Reach the names that `from module import name` has bound already."""
+    for module in list(sys.modules.values()):
+        try:
+            names = object.__getattribute__(module, "__dict__")  # getattr, and even vars, wakes lazy modules
+        except AttributeError:
+            continue
+        if isinstance(names, dict):
+            for name in [name for name, value in list(names.items()) if value is old]:
+                names[name] = new
