@@ -1,0 +1,73 @@
+"""Builds the pinned stacks of stacks/ under .stacks/, with uv. Usage: python -m tools.stacks NAME..."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+HOME = ROOT / ".stacks"
+PYTHON = "3.11"  # the one release for which every pin has a wheel; uv fetches it if the machine lacks it
+PIP_SETTINGS = {"PIP_CERT": "SSL_CERT_FILE", "PIP_FIND_LINKS": "UV_FIND_LINKS", "PIP_INDEX_URL": "UV_DEFAULT_INDEX"}
+
+
+def stack(name: str) -> Path:
+    """The Python of a stack that holds this checkout as an editable install."""
+    folder, pins = HOME / name, (ROOT / "stacks" / f"{name}.txt").read_text().split()
+
+    def build() -> None:
+        uv("venv", "--python", PYTHON, folder)
+        install = ("pip", "install", "--python", folder)
+        uv(*install, *(pin for pin in pins if not pin.startswith("deepspeed")))
+        uv(*install, "--no-build-isolation", *pins)  # DeepSpeed's build imports torch
+        uv(*install, "--no-deps", "--editable", ROOT)
+
+    _once(folder, "\n".join([*pins, str(ROOT), (ROOT / "pyproject.toml").read_text()]), build)
+    return folder / "bin" / "python"
+
+
+def overlay(pin: str) -> Path:
+    """A folder that holds one package, to put ahead of a stack on PYTHONPATH."""
+    folder = HOME / "overlays" / pin
+    _once(folder, pin, lambda: uv("pip", "install", "--python", PYTHON, "--no-deps", "--target", folder, pin))
+    return folder
+
+
+def tool(name: str) -> Path:
+    """uv, ruff or mypy, as pinned in stacks/tools.txt."""
+    folder, pins = HOME / "tools", ROOT / "stacks" / "tools.txt"
+
+    def build() -> None:
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin" / "pip", "install", "-qq", "-r", pins], check=True)
+
+    _once(folder, pins.read_text(), build)
+    return folder / "bin" / name
+
+
+def uv(*arguments: str | Path) -> None:
+    from_pip = {ours: os.environ[pips] for pips, ours in PIP_SETTINGS.items() if pips in os.environ}
+    environment = {"UV_HTTP_TIMEOUT": "600", **from_pip, **os.environ}
+    subprocess.run([tool("uv"), "--quiet", *arguments], check=True, env=environment)
+
+
+def _once(folder: Path, recipe: str, build: Callable[[], None]) -> None:
+    """Build again when the recipe has changed, or the last build was interrupted."""
+    stamp = folder / ".recipe"
+    if not stamp.exists() or stamp.read_text() != recipe:
+        print(f"Setting up {folder.relative_to(ROOT)}", file=sys.stderr, flush=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        build()
+        stamp.write_text(recipe)
+
+
+if __name__ == "__main__":
+    for requested in sys.argv[1:]:
+        if requested == "tools":
+            tool("uv")
+        else:
+            stack(requested)
