@@ -130,7 +130,6 @@ class Editor:
         self._journal.record(change, lambda: rebind(layer.installed, without_retired_layers(layer.original)))
 
     def _install(self, owner: Any, name: str, hook: Hook, change: str) -> Layer:
-        inherited = name not in vars(owner)
         layer = Layer(wrapt.resolve_path(owner, name)[2], hook, name)
         wrapt.wrap_object(owner, name, lambda _: layer.installed)
 
@@ -138,7 +137,7 @@ class Editor:
             layer.retire()
             current = vars(owner).get(name)
             restored = without_retired_layers(current)
-            if inherited and restored is without_retired_layers(layer.original):
+            if any(vars(base).get(name) is restored for base in getattr(owner, "__mro__", ())[1:]):
                 delattr(owner, name)
             elif restored is not current:
                 setattr(owner, name, restored)

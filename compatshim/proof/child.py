@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import multiprocessing.connection
 import os
+import signal
 import sys
 import time
 import traceback
@@ -56,6 +57,8 @@ def _run_ranks(job: Job) -> int:
         multiprocessing.connection.wait(running)
     for rank in ranks:
         rank.join(GRACE_SECONDS)
+        if rank.exitcode is not None and rank.exitcode < 0:
+            Path(f"error-0-{rank.pid}").write_text(f"a rank was ended by {signal.Signals(-rank.exitcode).name}")
         rank.kill()
     return int(any(rank.exitcode != 0 for rank in ranks))
 

@@ -14,7 +14,7 @@ PATCH = Patch(
     kind="crash",
     when=("accelerate>=0.21", "deepspeed"),
     module="accelerate.accelerator",
-    symptom="a second engine was built",
+    symptom=("KeyError: tensor", "a second engine was built"),
     remedy="Prepare each model once.",
     needs=("transformers",),
     ranks=2,

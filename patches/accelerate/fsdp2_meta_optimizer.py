@@ -10,19 +10,21 @@ from typing import Any
 
 import torch
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, announcer
 
 PATCH = Patch(
     summary="Train every parameter under FSDP2 on ranks that start on the meta device.",
     kind="silent",
-    when=("accelerate>=1.6", "torch>=2.6"),
+    when=("accelerate>=1.6,<1.16", "torch>=2.6"),
     module="accelerate.accelerator",
     symptom="the weights differ",
-    remedy="Upgrade accelerate.",
+    remedy="Upgrade to accelerate 1.16 or later.",
     needs=("transformers",),
     ranks=2,
     harness="fsdp",
 )
+
+say = announcer(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -39,7 +41,10 @@ def follow_parameters_by_place(original: Original, accelerator: Any, *objects: A
     prepared = original(accelerator, *objects, **kwargs)
     groups = [group for item in objects if isinstance(item, torch.optim.Optimizer) for group in item.param_groups]
     for group, wanted in zip(groups, places):
-        group["params"] = [getattr(*place) if place else found for place, found in zip(wanted, group["params"])]
+        right = [getattr(*place) if place else found for place, found in zip(wanted, group["params"])]
+        if any(ours is not theirs for ours, theirs in zip(right, group["params"])):
+            say("the optimizer had lost track of parameters that started on the meta device; it now holds them all.")
+            group["params"] = right
     return prepared
 
 

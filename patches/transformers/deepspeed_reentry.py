@@ -18,7 +18,7 @@ PATCH = Patch(
     kind="crash",
     when=("transformers>=4.30", "accelerate", "deepspeed"),
     module="transformers.trainer",
-    symptom="no attribute 'backward'",
+    symptom=("'NoneType' object has no attribute 'backward'", "'NoneType' object has no attribute 'engine'"),
     remedy="Build a new Trainer for each train(), and evaluate only after training.",
     needs=("peft",),
     ranks=2,

@@ -58,8 +58,8 @@ def reproduce(device: str, folder: Path) -> None:
         rates = [oracle.LEARNING_RATE * (1 - step / reentry.STEPS) for step in range(reentry.STEPS)]
         right = oracle.plain_loop(setup.model(), reentry.batches(), models.causal_loss, rates=rates)
         output = folder / setup.mode
-        for checkpoint in (None, str(output / "checkpoint-2")):
-            settings = {"lr_scheduler_type": "linear", "save_strategy": "steps", "save_steps": 2}
+        for checkpoint in (None, str(output / "checkpoint-1")):
+            settings = {"lr_scheduler_type": "linear", "save_strategy": "steps", "save_steps": 1}
             arguments = setup.arguments(device, output, max_steps=reentry.STEPS, **settings)
             trainer = reentry.InOrderTrainer(setup.model(), arguments)
             trainer.train(resume_from_checkpoint=checkpoint)

@@ -96,7 +96,7 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof.oracle import each
     from compatshim.proof.setups import Setup
 
-    short_epochs = [(Setup(mode, lora=True), 6, 4) for mode in ("zero2", "zero1", "zero3")]
+    short_epochs = [(Setup(mode, lora=True), 6, 8) for mode in ("zero2", "zero1", "zero3")]
     for setup, rows, accumulation in each(*short_epochs, (Setup("zero2"), 10, 2), (Setup("zero2"), 8, 2)):
         check_against_a_replay(
             setup,

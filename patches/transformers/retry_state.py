@@ -1,7 +1,7 @@
 """An `auto_find_batch_size` retry starts from whatever the failed attempt left behind.
 
-Its random numbers are spent, so dropout and the data order differ from a fresh run's, and up to 4.35 its DDP
-wrapper still waits for the gradients of the failed step. Updates that it made can't be taken back, so those are told.
+Its random numbers are spent, so dropout and the data order differ from a fresh run's, and its DDP wrapper still
+waits for the gradients of the failed step. Updates that it made can't be taken back, so the user is told of them.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ PATCH = Patch(
     kind="silent",
     when=("transformers>=4.29", "accelerate", "torch"),
     module="transformers.trainer",
-    symptom=("differ from a fresh run's", "Expected to have finished reduction"),
+    symptom=("differ from a fresh run's", "Expected to have finished reduction", "ready only once"),
     remedy="Restart the job with the batch size that fits.",
     ranks=2,
 )
@@ -71,6 +71,8 @@ def forget_the_step(trainer: Any) -> None:
     scaler = trainer.accelerator.scaler
     getattr(scaler, "_per_optimizer_states", {}).clear()  # or it refuses to unscale again
     if isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel):
+        if hasattr(trainer.model_wrapped, "_remove_autograd_hooks"):  # before torch 2.1 they last as long as it does
+            trainer.model_wrapped._remove_autograd_hooks()
         trainer.model_wrapped = trainer.model
 
 
@@ -105,7 +107,7 @@ def reproduce(device: str, folder: Path) -> None:
     def shuffled_losses(batch_size: int) -> list[float]:
         model = models.llama()
         model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, __, out: torch.dropout(out, 0.5, True))
-        reentry.starve(model, "backward", device)
+        reentry.starve(model, "forward", device)
         size = {"per_device_train_batch_size": batch_size, "auto_find_batch_size": True}
         trainer = Trainer(
             model, Setup("ddp").arguments(device, folder, max_steps=3, **size), train_dataset=models.dataset(24)
