@@ -24,7 +24,7 @@ class Journal:
     def __init__(self) -> None:
         self.changes: list[str] = []
         self.followups: dict[str, Callable[[Editor], None]] = {}
-        self.wrapped_methods: set[tuple[type, str]] = set()
+        self.wrapped_methods: set[tuple[type, str, object]] = set()
         self._undo_steps: list[Callable[[], object]] = []
 
     def record(self, change: str, undo: Callable[[], object]) -> None:
@@ -96,7 +96,7 @@ class Editor:
                 vars(instance)[name] = kwargs.pop(name)
             original(instance, *args, **kwargs)
 
-        for cls in _with_subclasses(wrapt.resolve_path(self.module, path)[2]):
+        for cls in with_subclasses(wrapt.resolve_path(self.module, path)[2]):
             fields = vars(cls).get("__dataclass_fields__")
             if fields is not None and name not in fields:
                 change = f"{cls.__module__}.{cls.__qualname__}.{name}"
@@ -116,8 +116,9 @@ class Editor:
             self._journal.record(change, lambda: delattr(cls, name))
 
     def _wrap_method(self, cls: type, name: str, hook: Hook) -> None:
-        if (cls, name) not in self._journal.wrapped_methods:  # a reload may leave the class as it was
-            self._journal.wrapped_methods.add((cls, name))
+        wrapping = (cls, name, getattr(hook, "__code__", hook))
+        if wrapping not in self._journal.wrapped_methods:  # a reload may leave the class as it was
+            self._journal.wrapped_methods.add(wrapping)
             self._install(cls, name, hook, f"{cls.__module__}.{cls.__qualname__}.{name}")
 
     def _wrap_function(self, module: ModuleType, name: str, hook: Hook) -> None:
@@ -168,7 +169,7 @@ class AliasFinder:
             getattr(sys.modules.get(package), "__dict__", {}).pop(child, None)
 
 
-def _with_subclasses(cls: type) -> Iterator[type]:
+def with_subclasses(cls: type) -> Iterator[type]:
     yield cls
-    for subclass in type.__subclasses__(cls):
-        yield from _with_subclasses(subclass)
+    for subclass in cls.__subclasses__():
+        yield from with_subclasses(subclass)

@@ -30,7 +30,6 @@ class Layer:
             raise TypeError(f"{name} is a {type(original).__name__}, not a function, method or property")
 
     def _function(self, inner: Original, name: str) -> Original:
-        @functools.wraps(inner)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if self.hook is None:
                 return inner(*args, **kwargs)
@@ -38,9 +37,10 @@ class Layer:
 
         # torch.compile counts recompilations for each code object.
         wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+        functools.update_wrapper(wrapper, inner)
         if name == "forward":  # accelerate's unwrap_model strips every __wrapped__ from it
             vars(wrapper)["__signature__"] = inspect.signature(inner)
-            del wrapper.__wrapped__
+            del vars(wrapper)["__wrapped__"]
         return wrapper
 
     def retire(self) -> None:

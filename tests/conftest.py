@@ -48,7 +48,12 @@ def clean_environment(**variables):
 
 def run(*command, cwd, check=True, **variables):
     done = subprocess.run(
-        list(map(str, command)), cwd=cwd, env=clean_environment(**variables), capture_output=True, text=True, timeout=600
+        list(map(str, command)),
+        cwd=cwd,
+        env=clean_environment(**variables),
+        capture_output=True,
+        text=True,
+        timeout=600,
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done

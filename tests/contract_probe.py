@@ -21,7 +21,11 @@ def wrapped_names():
         if module_name.partition(".")[0] in ("torch", "transformers", "accelerate", "trl", "peft", "deepspeed"):
             names = dict(getattr(module, "__dict__", {}))
             for name, value in list(names.items()):
-                if type(value) is not type(sys) and issubclass(type(value), type) and vars(value).get("__module__") == module_name:
+                if (
+                    type(value) is not type(sys)
+                    and issubclass(type(value), type)
+                    and vars(value).get("__module__") == module_name
+                ):
                     names.update({f"{name}.{key}": member for key, member in vars(value).items()})
             found.update({f"{module_name}.{name}": depth(value) for name, value in names.items() if depth(value)})
     return found
@@ -40,7 +44,13 @@ def patches():
 if order == "before":
     importlib.import_module("compatshim")
 import_libraries()
-seen = {"modules": sorted(name for name in sys.modules if name.startswith(("torch", "transformers", "accelerate", "peft", "trl", "deepspeed")))}
+seen = {
+    "modules": sorted(
+        name
+        for name in sys.modules
+        if name.startswith(("torch", "transformers", "accelerate", "peft", "trl", "deepspeed"))
+    )
+}
 compatshim = importlib.import_module("compatshim")
 seen.update(patches=patches(), wrapped=wrapped_names())
 compatshim.activate()

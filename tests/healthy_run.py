@@ -22,7 +22,10 @@ def run(device, folder):
             trainer = reentry.InOrderTrainer(setup.model(attention_dropout=0.1), arguments)
             trainer.train(resume_from_checkpoint=checkpoint)
             weights = torch.cat([value.flatten() for value in oracle.weights(trainer.model).values()])
-            digests[f"{setup}, resumed: {bool(checkpoint)}"] = [trainer.losses(), hashlib.sha256(weights.numpy()).hexdigest()]
+            digests[f"{setup}, resumed: {bool(checkpoint)}"] = [
+                trainer.losses(),
+                hashlib.sha256(weights.numpy()).hexdigest(),
+            ]
     torch.distributed.barrier()
     for path in sorted(path for path in folder.rglob("*") if path.is_file()):
         content = path.read_bytes()

@@ -75,7 +75,11 @@ def test_enable_and_disable_are_idempotent_and_leave_nothing(toy):
     for _ in range(2):
         toy.cli("enable")
         assert toy.python(GREET).stdout == "hello a!\n"
-        assert sorted(record.read_text().split()) == ["compatshim.pth,,", "compatshim.start,,", "compatshim/__init__.py,,"]
+        assert sorted(record.read_text().split()) == [
+            "compatshim.pth,,",
+            "compatshim.start,,",
+            "compatshim/__init__.py,,",
+        ]
     assert toy.python(GREET, COMPATSHIM="off").stdout == "hello a\n"
     for _ in range(2):
         toy.cli("disable")

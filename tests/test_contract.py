@@ -37,7 +37,9 @@ def test_the_file_is_what_its_declaration_says(patch_id):
 @pytest.mark.parametrize("path", sorted((ROOT / "patches").rglob("*.py")), ids=lambda path: path.name)
 def test_the_rules_for_a_patch(path):
     source = path.read_text()
-    assert not re.search(r"weights_only\s*=\s*False|add_safe_globals|trust_remote_code|\b(exec|eval|getsource)\(", source)
+    assert not re.search(
+        r"weights_only\s*=\s*False|add_safe_globals|trust_remote_code|\b(exec|eval|getsource)\(", source
+    )
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom) and (node.level or "patches" in node.module):
             imported = [node.module] if node.module else [alias.name for alias in node.names]
@@ -46,7 +48,9 @@ def test_the_rules_for_a_patch(path):
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
-    modules = [name for patch in PATCHES.values() if not versions.refusal(patch.when) for name in (patch.module, *patch.also)]
+    modules = [
+        name for patch in PATCHES.values() if not versions.refusal(patch.when) for name in (patch.module, *patch.also)
+    ]
 
     def probe(order):
         folder = tmp_path_factory.mktemp(order)

@@ -22,7 +22,9 @@ def test_the_matrix_fails_on_a_bad_verdict_and_on_an_unproven_patch():
     assert {"peft.zero_load is harmful on 2026: why", "peft.zero_load is proven on no stack"} <= set(problems)
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name
+)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []

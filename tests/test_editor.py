@@ -81,6 +81,12 @@ def test_an_inherited_method_is_wrapped_for_the_subclass_alone(edit, journal):
     assert "method" not in vars(edit.module.Child)
 
 
+def test_a_method_takes_each_hook_once(edit):
+    for hook in (twice, twice, lambda original, self: original(self) + 1):
+        edit.wrap("Base.method", hook)
+    assert edit.module.Base().method() == 3
+
+
 def test_forward_keeps_its_signature_without_wrapped(edit):
     edit.wrap("Base.forward", twice)
     assert not hasattr(edit.module.Base.forward, "__wrapped__")

@@ -117,5 +117,9 @@ def test_a_restored_field_reaches_subclasses_and_parsers(editor, tmp_path):
         parser = transformers.HfArgumentParser(cls)
         (parsed,) = parser.parse_args_into_dataclasses(["--output_dir", str(tmp_path), "--removed_option", "flag"])
         (loaded,) = parser.parse_dict({"output_dir": str(tmp_path), "removed_option": "key"}, allow_extra_keys=True)
-        assert (parsed.removed_option, loaded.removed_option, cls(str(tmp_path)).removed_option) == ("flag", "key", "unset")
+        assert (parsed.removed_option, loaded.removed_option, cls(str(tmp_path)).removed_option) == (
+            "flag",
+            "key",
+            "unset",
+        )
     assert b"compatshim" not in pickle.dumps(transformers.TrainingArguments("out", removed_option="kept"))

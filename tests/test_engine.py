@@ -43,7 +43,10 @@ def test_deactivate_restores_the_original_and_activate_patches_again(toy):
 
 
 def test_deactivate_before_the_import_patches_nothing(toy):
-    assert toy.python(f"import compatshim; compatshim.deactivate(); import peft; {GREET}").stdout == "hello you hello you\n"
+    assert (
+        toy.python(f"import compatshim; compatshim.deactivate(); import peft; {GREET}").stdout
+        == "hello you hello you\n"
+    )
 
 
 def test_undo_keeps_a_wrapper_that_someone_else_put_on_top(toy):
@@ -131,6 +134,10 @@ def test_a_failure_in_the_second_module_undoes_the_first(toy, name, declared):
 @pytest.mark.parametrize(("rank", "said"), [("0", "compatshim: peft.shout: two lines\n"), ("1", "")])
 def test_a_message_is_one_line_once_from_one_rank(toy, rank, said):
     toy.patch(apply='edit.wrap("greet", lambda original, name: say("two\\nlines"))')
-    code = "import logging, sys; logging.basicConfig(stream=sys.stdout); import compatshim, peft; peft.greet(1); peft.greet(2)"
+    code = """
+        import compatshim, logging, peft, sys
+        logging.basicConfig(stream=sys.stdout)
+        peft.greet(1), peft.greet(2)
+    """
     done = toy.python(code, RANK=rank)
     assert (done.stdout, done.stderr) == ("", said)

@@ -5,7 +5,9 @@ from conftest import one_line
 
 
 def test_the_import_loads_two_modules_and_prints_nothing(toy):
-    done = toy.python("import sys; before = set(sys.modules); import compatshim; print(*sorted(set(sys.modules) - before))")
+    done = toy.python(
+        "import sys; before = set(sys.modules); import compatshim; print(*sorted(set(sys.modules) - before))"
+    )
     assert (done.stdout, done.stderr) == ("compatshim compatshim.trigger\n", "")
 
 
@@ -20,7 +22,9 @@ def test_looking_for_a_library_does_not_load_the_engine(toy):
 
 def test_the_real_loader_is_back_before_the_module_runs(toy):
     toy.write("peft/data.txt", "kept")
-    toy.write("peft/core.py", "LOADERS = {type(__loader__).__name__, type(__spec__.loader).__name__}\nGreeter = greet = len")
+    toy.write(
+        "peft/core.py", "LOADERS = {type(__loader__).__name__, type(__spec__.loader).__name__}\nGreeter = greet = len"
+    )
     toy.python("""
         import compatshim, importlib.resources, peft
         assert peft.core.LOADERS == {"SourceFileLoader"}
@@ -43,7 +47,8 @@ def test_threads_that_import_at_once_neither_deadlock_nor_miss_a_patch(toy):
             import compatshim, faulthandler, sys, threading
             faulthandler.dump_traceback_later(30, exit=True)
             sys.setswitchinterval(1e-5)
-            threads = [threading.Thread(target=__import__, args=(name,)) for name in ("peft", "trl", "compatshim.engine")]
+            names = ("peft", "trl", "compatshim.engine")
+            threads = [threading.Thread(target=__import__, args=(name,)) for name in names]
             [thread.start() for thread in threads], [thread.join() for thread in threads]
             import peft, trl
             assert peft.greet("a") == trl.greet("a") == "hello a!"
@@ -60,7 +65,7 @@ def test_a_reload_is_patched_once(toy):
     toy.python("""
         import compatshim, importlib, peft
         importlib.reload(peft.core)
-        assert (peft.core.greet("a"), peft.greet("a"), peft.core.Greeter().greet()) == ("hello a!", "hello a!", "hello!")
+        assert peft.core.greet("a") == peft.greet("a") == "hello a!" and peft.core.Greeter().greet() == "hello!"
         compatshim.deactivate()
         assert (peft.core.greet("a"), peft.greet("a"), peft.core.Greeter().greet()) == ("hello a", "hello a", "hello")
     """)

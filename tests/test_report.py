@@ -10,7 +10,9 @@ def test_it_works_with_no_library_installed(empty):
     empty.real_patches()
     report = json.loads(empty.cli("report", "--json").stdout)
     assert report["libraries"] == dict.fromkeys(trigger.LIBRARIES)
-    assert {patch["id"]: patch["state"] for patch in report["patches"]} == dict.fromkeys(catalog.files(), "not installed")
+    assert {patch["id"]: patch["state"] for patch in report["patches"]} == dict.fromkeys(
+        catalog.files(), "not installed"
+    )
     assert f"0 of {len(catalog.files())} patches apply here." in empty.cli("report").stdout
 
 
@@ -31,7 +33,9 @@ def test_json_gives_the_reason(toy):
     assert (patch["id"], patch["state"], patch["reason"]) == ("peft.shout", "not needed", "peft 0.9 is not >=1")
 
 
-@pytest.mark.parametrize("arguments", [["reprot"], ["report", "--jsno"], ["verify", "--jobs", "0"], ["run"], ["run", "--"]])
+@pytest.mark.parametrize(
+    "arguments", [["reprot"], ["report", "--jsno"], ["verify", "--jobs", "0"], ["run"], ["run", "--"]]
+)
 def test_a_usage_error_is_one_line(empty, arguments):
     done = empty.cli(*arguments, check=False)
     assert done.returncode == 2 and one_line(done.stderr).startswith("compatshim: ")

@@ -44,16 +44,26 @@ def test_the_other_patches_stay_on(toy):
 
 def test_a_hang_is_ended_with_its_children(toy):
     pid_file = toy.folder / "pid"
-    hang = f"import subprocess\nchild = subprocess.Popen(['sleep', '60'])\nopen({str(pid_file)!r}, 'w').write(str(child.pid))\nchild.wait()"
+    hang = f"""
+        import pathlib, subprocess
+        child = subprocess.Popen(["sleep", "60"])
+        pathlib.Path({str(pid_file)!r}).write_text(str(child.pid))
+        child.wait()
+    """
     toy.patch(reproduce=hang)
-    done = toy.cli("verify", "--timeout", "1", check=False)
-    assert done.returncode == 1 and "no answer in 1 s" in " ".join(done.stdout.split())
+    done = toy.cli("verify", "--timeout", "3", check=False)
+    assert done.returncode == 1 and "no answer in 3 s" in " ".join(done.stdout.split())
     assert os.popen(f"ps -o stat= -p {pid_file.read_text()}").read().strip()[:1] in ("", "Z")
 
 
 def test_reproducers_run_in_parallel(toy):
     for name, other in (("first", "second"), ("second", "first")):
-        meet = f"import os, time\nopen({str(toy.folder / name)!r}, 'w')\nwhile not os.path.exists({str(toy.folder / other)!r}): time.sleep(0.01)"
+        meet = f"""
+            import os, time
+            open({str(toy.folder / name)!r}, "w").close()
+            while not os.path.exists({str(toy.folder / other)!r}):
+                time.sleep(0.01)
+        """
         toy.patch(f"peft.{name}", reproduce=meet)
     done = toy.cli("verify", "peft.first", "peft.second", "--jobs", "2", "--timeout", "20", "--json")
     assert set(verdicts(done).values()) == {"not needed"}

@@ -7,7 +7,9 @@ from conftest import one_line
 from compatshim import versions
 
 
-@pytest.mark.parametrize("version", ["2.5.0a0+872d972e41.nv24.08", "2.5.0.dev0", "2.5.0rc1", "2.5.0+cpu", "2.5.0.post1"])
+@pytest.mark.parametrize(
+    "version", ["2.5.0a0+872d972e41.nv24.08", "2.5.0.dev0", "2.5.0rc1", "2.5.0+cpu", "2.5.0.post1"]
+)
 def test_builds_count_as_their_release(version):
     assert versions.satisfies(version, ">=2.5") and versions.satisfies(version, "==2.5.0")
     assert not versions.satisfies(version, "<2.5")

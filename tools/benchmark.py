@@ -17,7 +17,9 @@ TARGET = 1.05
 def instructions(python: Path, code: str) -> int:
     command = ["valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null", str(python), "-c", code]
     environment = {"PYTHONHASHSEED": "0", "PATH": str(Path(shutil.which("valgrind") or "").parent)}
-    report = subprocess.run(command, env=environment, cwd=python.parent, capture_output=True, text=True, check=True).stderr
+    report = subprocess.run(
+        command, env=environment, cwd=python.parent, capture_output=True, text=True, check=True
+    ).stderr
     return int(re.findall(r"Collected : (\d+)", report)[0])
 
 

@@ -16,19 +16,29 @@ from tools.stacks import ROOT
 
 TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"]
 SCRIPTS = {"examples/save_compiled_adapter.py": [], "examples/evaluate_then_train.py": TWO_RANKS}
-REPRODUCERS = ("accelerate.fsdp_tied_weights", "peft.stochastic_merge", "transformers.fsdp_reentry", "accelerate.deepspeed_config", "torch.rng_fewer_gpus")
+REPRODUCERS = (
+    "accelerate.fsdp_tied_weights",
+    "peft.stochastic_merge",
+    "transformers.fsdp_reentry",
+    "accelerate.deepspeed_config",
+    "torch.rng_fewer_gpus",
+)
 
 
-def run_script(script: str, patched: bool) -> tuple[bool, str]:
+def run_script(script: str, patched: bool, /) -> tuple[bool, str]:
     prefix = [sys.executable, "-m", "compatshim", "run", "--"] if patched else []
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})}
+    environment = {
+        **os.environ,
+        "OMP_NUM_THREADS": "1",
+        **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
+    }
     command = [*prefix, sys.executable, *SCRIPTS[script], script]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300)
     results = [line.removeprefix("Result: ") for line in done.stdout.splitlines() if line.startswith("Result: ")]
     return done.returncode == 0, results[0] if results else done.stderr[-500:]
 
 
-def run_reproducer(patch_id: str, patched: bool) -> tuple[bool, str]:
+def run_reproducer(patch_id: str, patched: bool, /) -> tuple[bool, str]:
     patch = catalog.declarations()[patch_id]
     settings = {"COMPATSHIM_ENABLE": patch_id} if patched else {"COMPATSHIM": "off"}
     outcome = launch(job_for(patch_id, patch, "cpu"), settings, timeout=300)

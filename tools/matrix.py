@@ -52,7 +52,11 @@ def run(entry: Entry) -> tuple[dict[str, Any], bool]:
 def shortfalls(data: dict[str, Any]) -> list[str]:
     rows = [(name, patch_id, row) for name, stack in data.items() for patch_id, row in stack["results"].items()]
     proven = {patch_id for _, patch_id, row in rows if row["verdict"] == "proven"}
-    bad = [f"{patch_id} is {row['verdict']} on {name}: {row['note']}" for name, patch_id, row in rows if row["verdict"] in BAD]
+    bad = [
+        f"{patch_id} is {row['verdict']} on {name}: {row['note']}"
+        for name, patch_id, row in rows
+        if row["verdict"] in BAD
+    ]
     return bad + [f"{patch_id} is proven on no stack" for patch_id in catalog.files() if patch_id not in proven]
 
 

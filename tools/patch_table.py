@@ -48,7 +48,10 @@ def render(data: dict[str, Any]) -> str:
         [f"[{name}](#{name.replace('.', '')})", patch.kind, *(verdict(stack, name) for stack in data.values())]
         for name, patch in patches.items()
     )
-    versions = ([name, stack["device"], *(version or "" for version in stack["libraries"].values())] for name, stack in data.items())
+    versions = (
+        [name, stack["device"], *(version or "" for version in stack["libraries"].values())]
+        for name, stack in data.items()
+    )
     parts = [
         HEAD,
         table(["Patch", "Kind", *data], verdicts),

@@ -12,7 +12,7 @@ from compatshim.proof.setups import zero_config
 MICRO_BATCH, CLIP = 4, 0.25
 
 
-def config(stage: int = 1, **settings: Any) -> dict[str, Any]:
+def config(stage: int = 1, /, **settings: Any) -> dict[str, Any]:
     """Every value differs from accelerate's default. A setting of None is left out."""
     sizes = {"train_micro_batch_size_per_gpu": MICRO_BATCH, "gradient_accumulation_steps": 2}
     full = zero_config(stage, **{**sizes, "gradient_clipping": CLIP, **settings})

@@ -79,7 +79,7 @@ def _call_in_group(job: Job, rank: int) -> int:
     elif not hasattr(torch.cpu, "set_device"):  # torch 2.1 lacks it, and accelerate calls it
         torch.cpu.set_device = lambda device: None
     torch.distributed.init_process_group(
-        "gloo" if job.device == "cpu" or sharing_a_gpu else "cpu:gloo,cuda:nccl",
+        "gloo" if job.device == "cpu" or sharing_a_gpu else "nccl",
         init_method=Path("group").resolve().as_uri(),
         rank=rank,
         world_size=job.ranks,
@@ -113,7 +113,7 @@ def _exit_with(work: Callable[[], int]) -> NoReturn:
 
 
 def _messages(error: BaseException | None) -> str:
-    lines = []
+    lines: list[str] = []
     while error is not None and len(lines) < 10:
         lines.append(f"{type(error).__name__}: {error}")
         error = error.__cause__ or error.__context__

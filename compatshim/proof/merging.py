@@ -16,8 +16,9 @@ class LightlyTrained:
         torch.manual_seed(0)
         self.weight = layer.weight
         nn.init.normal_(self.weight, std=0.02)
-        self.model = with_lora(nn.Sequential(layer).to(device), r=16, lora_alpha=16, target_modules=["0"], **config)
-        layer.to(dtype)
+        self.model = with_lora(
+            nn.Sequential(layer).to(device, dtype), r=16, lora_alpha=16, target_modules=["0"], **config
+        )
         for name, parameter in self.model.named_parameters():
             if "lora_A" in name or "embedding_A" in name:
                 nn.init.uniform_(parameter, -1 / 32, 1 / 32)

@@ -14,7 +14,7 @@ from compatshim.proof import models
 from compatshim.proof.oracle import LEARNING_RATE, sgd
 from compatshim.versions import holds
 
-HAS_FSDP2 = ("accelerate>=1.6", "torch>=2.6")
+HAS_FSDP2 = ("accelerate>=1.8", "torch>=2.6")  # 1.6 and 1.7 have it too, but only for CUDA
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,13 @@ def llama() -> nn.Module:
     return models.llama(tie_word_embeddings=True)
 
 
+def headless() -> nn.Module:
+    """Its config and `_tied_weights_keys` still speak of a tie."""
+    model = models.llama(tie_word_embeddings=True, hidden_size=models.VOCABULARY)
+    model.lm_head = nn.Identity()
+    return model
+
+
 def lora() -> nn.Module:
     return models.with_lora(llama())
 

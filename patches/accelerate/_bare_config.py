@@ -35,7 +35,7 @@ class Given:
         elif total and micro and total != micro * self.accumulation() * self.ranks:
             raise ValueError(
                 f"compatshim: the DeepSpeed config has {TOTAL}={total}, but {MICRO}={micro} and "
-                f"{ACCUMULATION}={self.accumulation()} on {self.ranks} ranks make {micro * self.accumulation() * self.ranks}."
+                f"{ACCUMULATION}={self.accumulation()} on {self.ranks} ranks make another number."
             )
         config.update({MICRO: micro or "auto", ACCUMULATION: accumulation, TOTAL: "auto"})
         for precision in ("fp16", "bf16"):  # accelerate fills these from mixed_precision

@@ -124,7 +124,7 @@ def make_way_for_another_plugin() -> None:
         if any(accelerator._optimizers for accelerator, plugin in adopters.items() if plugin is current_plugin()):
             raise RuntimeError(
                 "compatshim: a bare Accelerator is training under DeepSpeed, and a Trainer would change its settings, "
-                "because they share one state. Call accelerator.free_memory() when it has finished, then build the Trainer."
+                "because they share one state. Call accelerator.free_memory() before you build the Trainer."
             )
         AcceleratorState._reset_state()
 
@@ -137,9 +137,7 @@ def fit_the_config_to_the_script(original: Original, accelerator: Any, *objects:
             config[MICRO] = getattr(plugin, LENT)
         _bare_config.default_what_the_model_cannot_size(config, objects)
         if dropped := _bare_config.drop_what_the_script_brings(config, objects):
-            say(
-                f"the script brings its own optimizer or scheduler, so the config's {' and '.join(dropped)} is left out."
-            )
+            say(f"the script's own objects are used, so the DeepSpeed config's {' and '.join(dropped)} is left out.")
     return original(accelerator, *objects, **kwargs)
 
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from compatshim.patch import Editor, Original, Patch, announcer
 
+from .._shadow import shadowed
 from ._ties import tied_slots
 
 PATCH = Patch(
@@ -21,7 +22,7 @@ PATCH = Patch(
     module="accelerate.utils.fsdp_utils",
     symptom="the weights came untied",
     remedy="Give the outermost model a tie_weights() method that makes every tie.",
-    needs=("transformers", "peft"),
+    needs=("accelerate>=1.8", "transformers", "peft"),
     ranks=2,
     harness="fsdp",
 )
@@ -34,33 +35,30 @@ def apply(edit: Editor) -> None:
 
 
 def prepare_with_ties(original: Original, accelerator: Any, model: nn.Module) -> Any:
-    ties = tied_slots(model) if accelerator.state.fsdp_plugin.cpu_ram_efficient_loading else []
-    if not ties:
+    if not accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
         return original(accelerator, model)
-    models_own, own_attribute = getattr(model, "tie_weights", None), vars(model).get("tie_weights")
+    ties, models_own = tied_slots(model), getattr(model, "tie_weights", lambda: None)
+    names = {module: set(module._parameters) for module in model.modules()}
 
     def tie_weights() -> None:
-        if models_own is not None:
-            models_own()
+        models_own()
+        for module, known in names.items():
+            for name in module._parameters.keys() - known:  # such as a weight on the Identity that replaced a head
+                delattr(module, name)
         for (first, first_name), *others in ties:
             for module, name in others:
                 if getattr(module, name) is not getattr(first, first_name):
                     say("the model's tied weights stay tied while FSDP2 moves them through the meta device.")
                     setattr(module, name, getattr(first, first_name))
 
-    vars(model)["tie_weights"] = tie_weights
-    try:
+    with shadowed(model, "tie_weights", tie_weights):
         return original(accelerator, model)
-    finally:
-        del vars(model)["tie_weights"]
-        if own_attribute is not None:
-            vars(model)["tie_weights"] = own_attribute
 
 
 def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import ties
     from compatshim.proof.oracle import each
 
-    for build in each(ties.Plain, ties.AroundLlama, ties.llama, ties.lora, ties.bert):
+    for build in each(ties.Plain, ties.AroundLlama, ties.llama, ties.lora, ties.bert, ties.headless):
         for on_meta in each((), (1,)):
             ties.check("fsdp2", build, on_meta, device)

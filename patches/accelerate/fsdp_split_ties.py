@@ -13,6 +13,7 @@ from torch import nn
 
 from compatshim.patch import Editor, Original, Patch, announcer
 
+from .._shadow import shadowed
 from ._ties import tied_slots
 
 PATCH = Patch(
@@ -54,11 +55,10 @@ def prepare_with_whole_ties(original: Original, accelerator: Any, model: nn.Modu
         chosen[0] = plugin.auto_wrap_policy
         plugin.auto_wrap_policy = narrowed(chosen[0], ties)
 
-    plugin.set_auto_wrap_policy = choose_and_narrow
     try:
-        return original(accelerator, model, *args, **kwargs)
+        with shadowed(plugin, "set_auto_wrap_policy", choose_and_narrow):
+            return original(accelerator, model, *args, **kwargs)
     finally:
-        del plugin.set_auto_wrap_policy
         plugin.auto_wrap_policy = chosen[0]
 
 
@@ -81,11 +81,8 @@ def shard_with_whole_ties(original: Original, accelerator: Any, model: nn.Module
         unit = modules if isinstance(modules, list) else [modules]
         return fully_shard(modules, **options) if may_be_a_unit(unit, ties) else modules
 
-    fsdp.fully_shard = shard_unless_split
-    try:
+    with shadowed(fsdp, "fully_shard", shard_unless_split):
         return original(accelerator, model)
-    finally:
-        fsdp.fully_shard = fully_shard
 
 
 def owners_of_ties(model: nn.Module) -> list[set[nn.Module]]:

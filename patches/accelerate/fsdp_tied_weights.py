@@ -91,6 +91,8 @@ def reproduce(device: str, folder: Path) -> None:
         ties.check("fsdp1", build, (), device, cpu_ram_efficient_loading=False)
     ties.check("fsdp1", ties.Plain, (0, 1), device)
     ties.check("fsdp1", ties.Plain, (0, 1), device, cpu_ram_efficient_loading=False, sync_module_states=False)
-    for build in each(ties.Plain, ties.WithPatternKeys, ties.AroundLlama, ties.llama, ties.lora, ties.bert):
+    for build in each(
+        ties.Plain, ties.WithPatternKeys, ties.AroundLlama, ties.llama, ties.lora, ties.bert, ties.headless
+    ):
         ties.check("fsdp1", build, (1,), device)
     ties.check("fsdp1", ties.Plain, (1,), device, use_orig_params=False)

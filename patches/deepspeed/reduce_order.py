@@ -85,9 +85,7 @@ def release(zero: Any, parameter: torch.nn.Parameter, group_index: int) -> None:
         return
     separate = getattr(zero, "use_grad_accum_attribute", False)
     if (parameter.grad_accum if separate else parameter.grad) is None:
-        say(
-            "some trainable parameters had no gradient on this rank; they count as zero, in the same order on all ranks."
-        )
+        say("some trainable parameters got no gradient; they count as zero, so that the ranks reduce alike.")
         if separate:
             parameter.grad_accum = torch.zeros_like(parameter, dtype=zero.gradient_accumulation_dtype)
         else:
@@ -133,7 +131,8 @@ def reproduce(device: str, folder: Path) -> None:
                 engine.step()
             right.assert_matched_by(engine)
 
-    full, held = engine_for(Branches(128), 2), []
+    full = engine_for(Branches(128), 2)
+    held: list[bool] = []
     full.module["a"].register_full_backward_pre_hook(
         lambda *_: held.extend(p.grad is not None for p in full.parameters())
     )

@@ -18,5 +18,5 @@ def mergeable_classes(edit: Editor) -> list[str]:
 
 def half_weight(layer: Any) -> torch.nn.Parameter | None:
     """The base weight, if it is an ordinary tensor in half precision: not quantized, a DTensor or offloaded."""
-    weight = getattr(layer.get_base_layer(), "weight", None)
+    weight: Any = getattr(layer.get_base_layer(), "weight", None)
     return weight if type(weight) is torch.nn.Parameter and weight.dtype in HALF and not weight.is_meta else None

@@ -42,6 +42,8 @@ def refuse_an_empty_save(original: Original, model: Any, state_dict: Any = None,
             "the adapter file is being written empty, because the state dict is. Under ZeRO-3, set "
             "stage3_gather_16bit_weights_on_model_save, or call model.save_pretrained() on every rank."
         )
+    elif not picked and kwargs.get("adapter_name", "default") not in model.active_adapters:
+        say(f"the inactive adapter '{kwargs.get('adapter_name')}' is being written empty: the state dict lacks it.")
     elif not picked and _ranks.rank() == 0:
         example = f", whose keys look like {next(iter(state_dict))}" if state_dict else ""
         raise ValueError(
@@ -69,6 +71,8 @@ def refuse_an_empty_load(
 
 
 def reproduce(device: str, folder: Path) -> None:
+    import copy
+
     from peft import PeftModel
 
     from compatshim.proof import adapters, models, oracle
@@ -85,6 +89,10 @@ def reproduce(device: str, folder: Path) -> None:
 
     with oracle.stopped("none of the 8 keys"):
         PeftModel.from_pretrained(models.llama().model, str(folder))
+    trained = model.state_dict()
+    model.add_adapter("reference", copy.deepcopy(model.peft_config["default"]))
+    with oracle.told("inactive adapter 'reference'"):
+        model.save_pretrained(str(folder), state_dict=trained)
     with oracle.told("being written empty"):
         model.save_pretrained(str(folder), state_dict={})
     with oracle.stopped("saved empty"):

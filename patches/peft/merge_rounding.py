@@ -17,6 +17,7 @@ import torch
 
 from compatshim.patch import Editor, Original, Patch, announcer
 
+from .._shadow import shadowed
 from ._layers import half_weight, mergeable_classes
 
 PATCH = Patch(
@@ -72,7 +73,7 @@ def tallied() -> Iterator[Tally]:
         current.tally = None
     if tally.wanted > 0 and tally.kept < ENOUGH * tally.wanted:
         say(
-            f"merging into {tally.dtype} kept only {tally.kept / tally.wanted:.0%} of the adapter's change; rounding took the rest. "
+            f"merging into {tally.dtype} kept only {tally.kept / tally.wanted:.0%} of the adapter's change. "
             "Keep the adapter unmerged, merge into float32 weights and keep them so, or set "
             "COMPATSHIM_ENABLE=peft.stochastic_merge to keep the change at the price of noise.",
             topic="lossy",
@@ -92,13 +93,10 @@ def measure_the_layer(original: Original, layer: Any, *args: Any, **kwargs: Any)
         return change
 
     with tallied() as tally:
-        vars(layer)["get_delta_weight"] = record_change
-        try:
+        with shadowed(layer, "get_delta_weight", record_change):
             result = original(layer, *args, **kwargs)
-        finally:
-            del vars(layer)["get_delta_weight"]
         if changes:
-            wanted, got = sum(changes.values()), sample(layer.get_base_layer().weight) - before
+            wanted, got = torch.stack([*changes.values()]).sum(0), sample(layer.get_base_layer().weight) - before
             scale = weight.numel() / before.numel()
             tally.kept += scale * float((got * wanted).sum())
             tally.wanted += scale * float((wanted * wanted).sum())

@@ -5,16 +5,16 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from compatshim.editor import with_subclasses
 from compatshim.patch import Editor, Original, Patch, announcer
 
 from .. import _zero
-from ._layers import mergeable_classes
 
 PATCH = Patch(
-    summary="Merge a LoRA adapter whose weights ZeRO-3 has partitioned.",
+    summary="Merge an adapter whose weights ZeRO-3 has partitioned.",
     kind="silent",
     when=("peft>=0.7", "deepspeed"),
-    module="peft.tuners.lora.layer",
+    module="peft",
     symptom="the merged model",
     remedy="Save the adapter, and merge it in a process without DeepSpeed.",
     cost="Under ZeRO-3 only: one gather and one broadcast for each merged layer.",
@@ -27,9 +27,11 @@ say = announcer(__name__)
 
 
 def apply(edit: Editor) -> None:
-    for name in mergeable_classes(edit):
-        edit.wrap(f"{name}.merge", on_whole_weights)
-        edit.wrap(f"{name}.unmerge", on_whole_weights)
+    for cls in with_subclasses(edit.module.tuners.tuners_utils.BaseTunerLayer):
+        for method in {"merge", "unmerge"} & vars(cls).keys():
+            path = f"{cls.__module__.removeprefix('peft.')}.{cls.__qualname__}.{method}"
+            if edit.has(path):  # the script's own classes are not reachable from here
+                edit.wrap(path, on_whole_weights)
 
 
 def on_whole_weights(original: Original, layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -40,7 +42,10 @@ def on_whole_weights(original: Original, layer: Any, *args: Any, **kwargs: Any) 
 
 
 def reproduce(device: str, folder: Path) -> None:
-    from compatshim.proof import adapters, oracle
+    from peft import IA3Config, get_peft_model
+
+    from compatshim.proof import adapters, models, oracle
+    from compatshim.proof.setups import engine_for
 
     for resident_below, safe in oracle.each((0, False), (100, True), (10**6, False)):
         model, twin, _ = adapters.trained_under_zero(
@@ -51,3 +56,9 @@ def reproduce(device: str, folder: Path) -> None:
         merged, wanted = model.merge_and_unload(safe_merge=safe), oracle.weights(twin.merge_and_unload())
         for _ in range(2):  # the first gather frees what was resident, so the second reads the slices
             assert oracle.distance(oracle.weights(merged), wanted) < 1e-4, "the merged model lacks the adapter"
+
+    scaling = {"target_modules": ["v_proj"], "feedforward_modules": [], "init_ia3_weights": False}
+    model, twin = (get_peft_model(models.llama(), IA3Config(**scaling)) for _ in range(2))
+    engine_for(model, 3)
+    gap = oracle.distance(oracle.weights(model.merge_and_unload()), oracle.weights(twin.merge_and_unload()))
+    assert gap < 1e-4, "the merged model lacks the IA3 adapter"

@@ -15,6 +15,7 @@ import torch
 from compatshim.patch import Editor, Original, Patch, announcer
 
 from .. import _zero
+from .._shadow import shadowed
 
 PATCH = Patch(
     summary="Keep an adapter that is loaded after DeepSpeed has started.",
@@ -48,7 +49,8 @@ def load_for_good(original: Original, model: torch.nn.Module, *args: Any, **kwar
     parameters = dict(model.named_parameters(remove_duplicate=False))
     if not engines and not any(map(_zero.is_partitioned, parameters.values())):
         return original(model, *args, **kwargs)
-    load, loaded = model.load_state_dict, []
+    load = model.load_state_dict
+    loaded: list[torch.nn.Parameter] = []
 
     def load_whole(state: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Only here do the keys have the parameters' names."""
@@ -56,11 +58,8 @@ def load_for_good(original: Original, model: torch.nn.Module, *args: Any, **kwar
         with _zero.whole(loaded, "load an adapter", changing=True):
             return load(state, *args, **kwargs)
 
-    vars(model)["load_state_dict"] = load_whole
-    try:
+    with shadowed(model, "load_state_dict", load_whole):
         result = original(model, *args, **kwargs)
-    finally:
-        del vars(model)["load_state_dict"]
     refresh_master_copies({id(parameter) for parameter in loaded if parameter.requires_grad})
     return result
 

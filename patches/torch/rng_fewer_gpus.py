@@ -63,7 +63,7 @@ def guard_backend(edit: Editor) -> None:
 def index_of(device: object) -> int | None:
     import torch
 
-    return device if device is None or isinstance(device, int) else torch.device(device).index  # type: ignore[no-any-return]
+    return device if device is None or isinstance(device, int) else torch.device(device).index
 
 
 def reproduce(device: str, folder: Path) -> None:

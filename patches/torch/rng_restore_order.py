@@ -1,4 +1,4 @@
-"""Before CUDA starts, torch queues restores but holds seeds back to run last, so an earlier seed wins over a restore."""
+"""Before CUDA starts, torch queues restores but holds seeds back to run last, so an earlier seed beats a restore."""
 
 from __future__ import annotations
 

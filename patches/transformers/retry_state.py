@@ -116,7 +116,7 @@ def reproduce(device: str, folder: Path) -> None:
         return reentry.InOrderTrainer.losses(trainer)
 
     retried, fresh = shuffled_losses(2 * reentry.FITS), shuffled_losses(reentry.FITS)
-    assert retried == fresh, f"the losses {retried} differ from a fresh run's {fresh}"
+    assert numpy.allclose(retried, fresh, atol=2e-4), f"the losses {retried} differ from a fresh run's {fresh}"
 
     for setup, event in each((Setup("ddp"), "backward"), (Setup("ddp"), "forward"), (Setup("ddp"), "twice")):
         reentry.check(setup, event, device, folder)

@@ -81,7 +81,8 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof.reentry import InOrderTrainer
     from compatshim.proof.setups import Setup
 
-    draws, states = [], {}
+    draws: list[tuple[float, float]] = []
+    states: dict[str, Any] = {}
 
     class Draw(TrainerCallback):
         def on_step_end(self, *_: object, **__: object) -> None:

@@ -35,6 +35,8 @@ def fill_in_the_micro_batch(original: Original, trainer: Any, *args: Any, **kwar
         config = plugin.deepspeed_config
         if config.get(MICRO, "auto") == "auto" and config.get("train_batch_size", "auto") == "auto":
             config[MICRO] = trainer.config.train_batch_size
+        if config.get("gradient_clipping") == "auto":  # DeepSpeed does the clipping, and accelerate would put 1.0
+            config["gradient_clipping"] = trainer.config.train_max_grad_norm
     return original(trainer, *args, **kwargs)
 
 
@@ -44,12 +46,13 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import diffusion
     from compatshim.proof.setups import Setup, start_afresh, zero_config
 
-    automatic = {MICRO: "auto", "gradient_accumulation_steps": "auto"}
+    automatic = {MICRO: "auto", "gradient_accumulation_steps": "auto", "gradient_clipping": "auto"}
     for kind in ("DDPO", "AlignProp"):
         start_afresh()
         plugin = DeepSpeedPlugin(hf_ds_config=zero_config(2, **automatic))
         trainer = diffusion.trainer(kind, folder / kind, accelerator_kwargs={"deepspeed_plugin": plugin})
         diffusion.train_and_check(trainer)
+        assert trainer.accelerator._models[0].gradient_clipping() == trainer.config.train_max_grad_norm
 
     Setup("zero1").arguments(device, folder, per_device_train_batch_size=8)  # as in a script that parses both
     trainer = diffusion.trainer("DDPO", folder / "after-arguments")

@@ -1,0 +1,50 @@
+"""peft's FSDP policy looks for a layer class named "" when the model lists no `_no_split_modules`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from compatshim.patch import Editor, Original, Patch
+
+PATCH = Patch(
+    summary="Let LoRA train under FSDP on a model without _no_split_modules.",
+    kind="crash",
+    when=("peft>=0.7,<0.14",),
+    module="peft.utils.other",
+    symptom="Could not find the transformer layer class",
+    remedy="Upgrade to peft 0.14 or later.",
+    needs=("torch>=2.4", "transformers>=4.40", "accelerate"),
+    ranks=2,
+    harness="fsdp",
+)
+
+LAYER_CLASSES = "FSDP_TRANSFORMER_CLS_TO_WRAP"
+
+
+def apply(edit: Editor) -> None:
+    edit.wrap("fsdp_auto_wrap_policy", without_layer_classes)
+
+
+def without_layer_classes(original: Original, model: Any) -> Any:
+    if getattr(model, "_no_split_modules", None) or LAYER_CLASSES in os.environ:
+        return original(model)
+    os.environ[LAYER_CLASSES] = type(model).__name__  # found, and adds no unit: the root is one anyway
+    try:
+        return original(model)
+    finally:
+        del os.environ[LAYER_CLASSES]
+
+
+def reproduce(device: str, folder: Path) -> None:
+    from compatshim.proof import models, oracle, reentry
+    from compatshim.proof.setups import Setup
+
+    setup = Setup("fsdp1", lora=True, flat=True)
+    right, model = oracle.plain_loop(setup.model(), reentry.batches(), models.causal_loss), setup.model()
+    model.get_base_model()._no_split_modules = None
+    trainer = reentry.InOrderTrainer(model, setup.arguments(device, folder, max_steps=reentry.STEPS))
+    trainer.train()
+    setup.assert_wraps(trainer.model)
+    right.assert_matched_by(trainer.model)
