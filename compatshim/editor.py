@@ -169,7 +169,7 @@ class AliasFinder:
             getattr(sys.modules.get(package), "__dict__", {}).pop(child, None)
 
 
-def with_subclasses(cls: type) -> Iterator[type]:
+def with_subclasses(cls: type[Any]) -> Iterator[type[Any]]:
     yield cls
     for subclass in cls.__subclasses__():
         yield from with_subclasses(subclass)

@@ -20,6 +20,18 @@ class Given:
     precision: str
     ranks: int
 
+    @classmethod
+    def to(cls, arguments: Any) -> Given:
+        from accelerate.utils import HfDeepSpeedConfig
+
+        return cls(
+            written=HfDeepSpeedConfig(arguments.deepspeed).config,
+            filled=copy.deepcopy(arguments.hf_deepspeed_config.config),
+            micro_batch=arguments.per_device_train_batch_size,
+            precision="fp16" if arguments.fp16 else "bf16" if arguments.bf16 else "no",
+            ranks=arguments.world_size,
+        )
+
     def accumulation(self) -> int:
         total, micro, stated = (number(self.written, key) for key in (TOTAL, MICRO, ACCUMULATION))
         if stated is None and total and micro:

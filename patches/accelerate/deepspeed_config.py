@@ -6,7 +6,6 @@ batch alone would train with the wrong ZeRO stage, accumulation, clipping and pr
 
 from __future__ import annotations
 
-import copy
 import inspect
 import os
 import weakref
@@ -32,8 +31,8 @@ PATCH = Patch(
 
 say = announcer(__name__)
 latest: list[_bare_config.Given] = []  # the last TrainingArguments' config, if it had one
-adopters: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # accelerator: the plugin made for it
-LENT = "lent_by_training_arguments"  # on such a plugin: the arguments' micro batch
+borrowers: weakref.WeakSet[Any] = weakref.WeakSet()  # the Accelerators that run it
+LENT = "lent_by_training_arguments"  # marks a plugin made here, and holds the arguments' micro batch
 
 
 def apply(edit: Editor) -> None:
@@ -48,50 +47,40 @@ def apply_to_accelerator(edit: Editor) -> None:
 
 def remember_the_config(original: Original, arguments: Any) -> None:
     original(arguments)
-    latest.clear()
-    if arguments.deepspeed:
-        from accelerate.utils import HfDeepSpeedConfig
-
-        written, filled = (
-            HfDeepSpeedConfig(arguments.deepspeed).config,
-            copy.deepcopy(arguments.hf_deepspeed_config.config),
-        )
-        precision = "fp16" if arguments.fp16 else "bf16" if arguments.bf16 else "no"
-        latest.append(
-            _bare_config.Given(written, filled, arguments.per_device_train_batch_size, precision, arguments.world_size)
-        )
+    borrowers.clear()  # the arguments have wiped their state
+    latest[:] = [_bare_config.Given.to(arguments)] if arguments.deepspeed else []
 
 
 def adopt_the_config(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> None:
     if not latest:
         original(accelerator, *args, **kwargs)
         return
+    options = {**dict(zip(list(inspect.signature(original).parameters)[1:], args)), **kwargs}
+    bare = not any(map(options.get, ("deepspeed_plugin", "deepspeed_plugins", "cpu")))
+    if hasattr(current_plugin(), LENT) and needs_another_config(options):
+        give_up_the_lent_config()
+    if bare and lacks_a_config():
+        options["deepspeed_plugin"] = plugin_for(latest[0], options)
+        if options.get("mixed_precision") is None and latest[0].precision != "no":
+            options["mixed_precision"] = latest[0].precision
+    plugin = options.get("deepspeed_plugin") or current_plugin()
+    if hasattr(plugin, LENT):
+        borrowers.add(accelerator)
+        if accumulation_asked_for(options) is None:
+            options[ACCUMULATION] = plugin.deepspeed_config[ACCUMULATION]
+    original(accelerator, **options)
+
+
+def plugin_for(given: _bare_config.Given, options: dict[str, Any]) -> Any:
     from accelerate.utils import DeepSpeedPlugin
 
-    given = latest[0]
-    options = {**dict(zip(list(inspect.signature(original).parameters)[1:], args)), **kwargs}
-    if options.get("deepspeed_plugin") or options.get("deepspeed_plugins"):
-        make_way_for_another_plugin()
-    if (
-        options.get("deepspeed_plugin")
-        or options.get("deepspeed_plugins")
-        or options.get("cpu")
-        or not lacks_a_config()
-    ):
-        original(accelerator, *args, **kwargs)
-        return
     asked, stated = accumulation_asked_for(options), given.accumulation()
-    if asked is None:
-        options[ACCUMULATION] = stated
-    elif asked != stated and isinstance(given.written.get(ACCUMULATION), int):
-        say(f"the Accelerator accumulates {asked} steps, so that replaces the DeepSpeed config's {stated}.")
     plugin = DeepSpeedPlugin(hf_ds_config=given.config(asked or stated))
     setattr(plugin, LENT, given.micro_batch)
-    if options.get("mixed_precision") is None and given.precision != "no":
-        options["mixed_precision"] = given.precision
-    original(accelerator, **{**options, "deepspeed_plugin": plugin})
-    adopters[accelerator] = plugin
     say("this Accelerator runs the DeepSpeed config that was given to TrainingArguments.")
+    if asked not in (None, stated) and isinstance(given.written.get(ACCUMULATION), int):
+        say(f"the Accelerator accumulates {asked} steps, so that replaces the DeepSpeed config's {stated}.")
+    return plugin
 
 
 def current_plugin() -> Any:
@@ -116,17 +105,25 @@ def accumulation_asked_for(options: dict[str, Any]) -> int | None:
     return int(launchers) if launchers.isdecimal() else options.get(ACCUMULATION)
 
 
-def make_way_for_another_plugin() -> None:
-    """All Accelerators share one state, so a Trainer that comes later has to replace the lent config with its own."""
+def needs_another_config(options: dict[str, Any]) -> bool:
+    config, precision = current_plugin().deepspeed_config, options.get("mixed_precision")
+    return (
+        any(map(options.get, ("deepspeed_plugin", "deepspeed_plugins")))
+        or accumulation_asked_for(options) not in (None, config[ACCUMULATION])
+        or (precision in ("fp16", "bf16") and not config[precision].get("enabled"))
+    )
+
+
+def give_up_the_lent_config() -> None:
+    """All Accelerators share one state, so a later one, such as a Trainer's, replaces the earlier one's config."""
     from accelerate.state import AcceleratorState
 
-    if hasattr(current_plugin(), LENT):
-        if any(accelerator._optimizers for accelerator, plugin in adopters.items() if plugin is current_plugin()):
-            raise RuntimeError(
-                "compatshim: a bare Accelerator is training under DeepSpeed, and a Trainer would change its settings, "
-                "because they share one state. Call accelerator.free_memory() before you build the Trainer."
-            )
-        AcceleratorState._reset_state()
+    if any(accelerator._optimizers for accelerator in borrowers):
+        raise RuntimeError(
+            "compatshim: a bare Accelerator is training under DeepSpeed, and a Trainer or another Accelerator would "
+            "change its settings, because they share one state. Call its free_memory() before you build the next."
+        )
+    AcceleratorState._reset_state()
 
 
 def fit_the_config_to_the_script(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
@@ -187,7 +184,12 @@ def reproduce(device: str, folder: Path) -> None:
     with oracle.told("optimizer and scheduler is left out"):
         bare.check(Accelerator(), device)
 
+    parse(bare.config())
+    first = Accelerator()  # as when a script makes one for logging, and another to train with
+    bare.check(Accelerator(), device)
+
     parse(bare.config(**{TOTAL: 16}))
+    first = Accelerator()
     with oracle.told("accumulates 3 steps", "config's 2"):
         bare.check(Accelerator(gradient_accumulation_steps=3), device, accumulation=3)
 
@@ -201,4 +203,4 @@ def reproduce(device: str, folder: Path) -> None:
     trainer = reentry.InOrderTrainer(models.llama(), arguments)
     trainer.train()
     right.assert_matched_by(trainer.model)
-    assert helper.num_processes == 2
+    assert helper.num_processes == first.num_processes == 2

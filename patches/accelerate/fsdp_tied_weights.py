@@ -40,8 +40,7 @@ def apply(edit: Editor) -> None:
 
 def prepare_with_ties(original: Original, accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     plugin = getattr(accelerator.state, "fsdp_plugin", None)
-    on_meta = plugin is not None and any(t.is_meta for t in (*model.parameters(), *model.buffers()))
-    ties = tied_slots(model) if on_meta else []
+    ties = tied_slots(model) if plugin is not None and may_be_on_meta(plugin, model) else []
     if plugin is None or not ties:
         return original(accelerator, model, *args, **kwargs)
     if not getattr(model, "_tied_weights_keys", None):
@@ -52,6 +51,12 @@ def prepare_with_ties(original: Original, accelerator: Any, model: nn.Module, *a
         return original(accelerator, model, *args, **kwargs)
     finally:
         plugin.param_init_fn = users_own
+
+
+def may_be_on_meta(plugin: Any, model: nn.Module) -> bool:
+    """On this rank, or on the others."""
+    lean = getattr(plugin, "cpu_ram_efficient_loading", False)
+    return lean or any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
 
 
 def keeping_ties(initialize: Original, ties: list[list[Slot]]) -> Original:

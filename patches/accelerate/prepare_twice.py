@@ -33,6 +33,13 @@ WRAPPERS = "_sharded_as"
 ddp_wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # those that accelerate made
 
 
+class Uncopied(tuple[nn.Module, ...]):
+    """A copy or a pickle of the model gets an empty tuple, not the wrappers with their process group."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[()]]:
+        return tuple, ()
+
+
 def apply(edit: Editor) -> None:
     edit.wrap("Accelerator.prepare", prepare_the_rest)
     edit.wrap("Accelerator.prepare_model", prepare_model_once)
@@ -46,7 +53,7 @@ def prepare_model_once(original: Original, accelerator: Any, model: nn.Module, *
         if not any(listed is model or listed is bare.module for listed in accelerator._models):
             accelerator._models.append(bare.module)  # as the first prepare listed it
         return model
-    if WRAPPERS in vars(bare):
+    if vars(bare).get(WRAPPERS):
         prepared, root = vars(bare)[WRAPPERS]
         if prepared is not root:
             prepared._modules["_orig_mod"] = root  # unwrap_model() cuts FSDP out of a compiled model, in place
@@ -56,7 +63,7 @@ def prepare_model_once(original: Original, accelerator: Any, model: nn.Module, *
     if wrapper is not bare and isinstance(wrapper, nn.parallel.DistributedDataParallel):
         ddp_wrappers.add(wrapper)
     elif wrapper is not bare and _fsdp.is_fsdp1(wrapper):
-        vars(bare)[WRAPPERS] = (prepared, wrapper)
+        vars(bare)[WRAPPERS] = Uncopied((prepared, wrapper))
     return prepared
 
 
@@ -107,7 +114,11 @@ def checkpoint_once(original: Original, accelerator: Any, model: nn.Module) -> A
 
 
 def reproduce(device: str, folder: Path) -> None:
-    from compatshim.proof import twice
+    import pickle
+
+    from accelerate import Accelerator
+
+    from compatshim.proof import models, twice
     from compatshim.proof.oracle import each
     from compatshim.proof.setups import Setup
 
@@ -115,3 +126,9 @@ def reproduce(device: str, folder: Path) -> None:
     for setup, again in each(*((setup, again) for setup in setups for again in twice.WAYS)):
         if setup.available:
             twice.check(setup, again, device)
+
+    Setup("fsdp1").start()
+    model = models.mlp()
+    Accelerator().prepare(model)
+    plain_attributes = {name: value for name, value in vars(model).items() if isinstance(value, tuple)}
+    assert b"compatshim" not in pickle.dumps(plain_attributes), "a pickle of the model would need compatshim"

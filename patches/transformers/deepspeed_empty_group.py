@@ -2,6 +2,8 @@
 
 From torch 2.10 the schedule then refuses to step. The group is dropped before the schedule is made: cutting the
 schedule's list short instead would give the wrong rate whenever the empty group comes first.
+
+transformers 4.46 to 4.48 and DeepSpeed 0.18.3 keep the crash, because past it they scale accumulated gradients wrongly.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ from compatshim.patch import Editor, Original, Patch
 PATCH = Patch(
     summary="Let Trainer's schedule step when LoRA trains under DeepSpeed.",
     kind="crash",
-    when=("transformers>=4.30,<5.1", "torch>=2.10", "deepspeed"),
+    when=("transformers>=4.30,<4.46 or transformers>=4.49,<5.1", "torch>=2.10", "deepspeed!=0.18.3"),
     module="transformers.trainer",
     symptom="zip() argument 2 is longer than argument 1",
     remedy="Upgrade to transformers 5.1 or later.",

@@ -2,7 +2,7 @@
 
 Trainer also steps at the end of an epoch that is short of a full accumulation, so it logs and schedules steps that
 never happen. More ranks mean shorter epochs, which is why a small LoRA run learns less on two GPUs than on one.
-accelerate 1.8 passes Trainer's decision on, but before 4.46 Trainer decides only after backward.
+accelerate 1.8 passes Trainer's decision on, but before 4.46.2 Trainer's decision is not yet in place at backward.
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ from compatshim.versions import holds
 PATCH = Patch(
     summary="Make the DeepSpeed engine update exactly when Trainer steps.",
     kind="silent",
-    when=("transformers>=4.30", "deepspeed", "transformers<4.46 or accelerate<1.8"),
+    when=("transformers>=4.30", "deepspeed", "transformers<4.46.2 or accelerate<1.8"),
     module="transformers.trainer",
     also=("accelerate.accelerator",),
     symptom="the engine updated",
-    remedy="Upgrade to transformers 4.46 and accelerate 1.8, or later.",
+    remedy="Upgrade to transformers 4.46.2 and accelerate 1.8, or later.",
     needs=("peft",),
     ranks=2,
     harness="deepspeed",
@@ -35,7 +35,7 @@ class Clock:
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
-        self.trainer_decides_first = holds("transformers>=4.46")
+        self.trainer_decides_first = holds("transformers>=4.46.2")
         self.in_run = self.in_epoch = 0
 
     def hear(self, event: str) -> None:
