@@ -138,17 +138,22 @@ def module_loaded(name: str) -> None:
         start().module_loaded(name)
 
 
-def activate(enable: Iterable[str] | str, disable: Iterable[str] | str, strict: bool | None) -> None:
+def activate(
+    *, enable: Iterable[str] | str = (), disable: Iterable[str] | str = (), strict: bool | None = None
+) -> None:
+    """Turn patching on. `enable` and `disable` take ids or patterns, and add to the COMPATSHIM_* variables."""
     _switch_to(settings.read(enable, disable, strict))
     trigger.arm()
 
 
 def deactivate() -> None:
+    """Undo every patch, and apply no more until `activate()`."""
     trigger.disarm()
     _switch_to(settings.Settings(on=False, enable=(), disable=(), strict=False))
 
 
 def status() -> dict[str, Any]:
+    """The installed versions and each patch's state in this process, as `compatshim report --json` gives them."""
     registry = start()
     found = {library: versions.find(library) for library in trigger.LIBRARIES}
     return {

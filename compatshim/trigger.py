@@ -1,12 +1,10 @@
 """Notices imports of watched modules. It runs at every Python start, so it imports only os and sys."""
 
-import os
 import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
-    from types import ModuleType
     from typing import Any
 
 LIBRARIES = ("torch", "transformers", "accelerate", "trl", "peft", "deepspeed")
@@ -30,29 +28,29 @@ class Finder:
                 spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
                 if spec is not None:
                     if hasattr(spec.loader, "exec_module"):
-                        spec.loader = Loader(name, spec.loader)  # type: ignore[assignment]
+                        spec.loader = _watching(name, spec.loader)
                     return spec
         finally:
             _searching.discard(name)
         return None
 
 
-class Loader:
-    def __init__(self, name: str, real: "Any") -> None:
-        self._name, self._real = name, real
+def _watching(name: str, real: "Any") -> "Any":
+    class Loader:  # defined here, so that a start which imports no library doesn't pay for it
+        def __getattr__(self, attribute: str) -> "Any":
+            return getattr(real, attribute)
 
-    def __getattr__(self, attribute: str) -> "Any":
-        return getattr(object.__getattribute__(self, "_real"), attribute)
+        def exec_module(self, module: "Any") -> None:
+            if getattr(module.__spec__, "loader", None) is self:
+                module.__spec__.loader = real
+            if module.__loader__ is self:
+                module.__loader__ = real
+            engine = _started_engine() if Finder in sys.meta_path else None
+            real.exec_module(module)
+            if engine is not None:
+                engine.module_loaded(name)
 
-    def exec_module(self, module: "ModuleType") -> None:
-        if module.__spec__ is not None and module.__spec__.loader is self:  # type: ignore[comparison-overlap]
-            module.__spec__.loader = self._real
-        if module.__loader__ is self:
-            module.__loader__ = self._real
-        engine = _started_engine() if Finder in sys.meta_path else None
-        self._real.exec_module(module)
-        if engine is not None:
-            engine.module_loaded(self._name)
+    return Loader()
 
 
 def _started_engine() -> "Any":
@@ -61,7 +59,7 @@ def _started_engine() -> "Any":
 
         engine.start()
     except Exception as error:  # a damaged install must not take the user's import down with it
-        if os.environ.get("COMPATSHIM_STRICT", "").strip().lower() in ON:
+        if _variable("COMPATSHIM_STRICT") in ON:
             raise
         disarm()
         from compatshim.messages import warn
@@ -71,8 +69,14 @@ def _started_engine() -> "Any":
     return engine
 
 
+def _variable(name: str) -> str:
+    import os  # as a global, the finder would keep it alive at exit, which costs 1% of a Python start
+
+    return os.environ.get(name, "").strip().lower()
+
+
 def arm() -> None:
-    if Finder in sys.meta_path or os.environ.get("COMPATSHIM", "").strip().lower() in OFF:
+    if Finder in sys.meta_path or _variable("COMPATSHIM") in OFF:
         return
     sys.meta_path.insert(0, Finder)
     if not watched.isdisjoint(sys.modules):

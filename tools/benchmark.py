@@ -29,7 +29,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         python = Path(folder, "bin", "python")
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)  # no start-up files at all
-        uv("pip", "install", "--python", python, "--compile-bytecode", "--reinstall-package", "compatshim", ROOT)
+        uv("build", "--out-dir", Path(folder, "dist"), ROOT)  # by way of the sdist, so no build/ is left behind
+        uv("pip", "install", "--python", python, "--compile-bytecode", *Path(folder, "dist").glob("*.whl"))
         bare, imported = instructions(python, "pass"), instructions(python, "import compatshim")
         subprocess.run([python, "-m", "compatshim", "enable"], cwd=folder, check=True, stdout=subprocess.DEVNULL)
         enabled = instructions(python, "pass")
