@@ -4,6 +4,7 @@ import re
 import pytest
 from conftest import ROOT
 
+from compatshim import catalog
 from tools import matrix, patch_table
 
 DATA = json.loads(patch_table.DATA.read_text())
@@ -14,11 +15,13 @@ def test_the_patch_table_is_up_to_date():
 
 
 def test_the_recorded_matrix_proves_every_patch():
-    assert matrix.shortfalls(DATA) == []
+    assert matrix.shortfalls({name: stack["results"] for name, stack in DATA.items()}, list(catalog.files())) == []
 
 
 def test_the_matrix_fails_on_a_bad_verdict_and_on_an_unproven_patch():
-    problems = matrix.shortfalls({"2026": {"results": {"peft.zero_load": {"verdict": "harmful", "note": "why"}}}})
+    problems = matrix.shortfalls(
+        {"2026": {"peft.zero_load": {"verdict": "harmful", "note": "why"}}}, ["peft.zero_load"]
+    )
     assert {"peft.zero_load is harmful on 2026: why", "peft.zero_load is proven on no stack"} <= set(problems)
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -15,9 +16,13 @@ PYTHON = "3.11"  # the one release for which every pin has a wheel; uv fetches i
 PIP_SETTINGS = {"PIP_CERT": "SSL_CERT_FILE", "PIP_FIND_LINKS": "UV_FIND_LINKS", "PIP_INDEX_URL": "UV_DEFAULT_INDEX"}
 
 
+def pins_of(name: str) -> list[str]:
+    return (ROOT / "stacks" / f"{name}.txt").read_text().split()
+
+
 def stack(name: str) -> Path:
     """The Python of a stack that holds this checkout as an editable install."""
-    folder, pins = HOME / name, (ROOT / "stacks" / f"{name}.txt").read_text().split()
+    folder, pins = HOME / name, pins_of(name)
 
     def build() -> None:
         uv("venv", "--python", PYTHON, folder)
@@ -26,7 +31,7 @@ def stack(name: str) -> Path:
         uv(*install, "--no-build-isolation", *pins)  # DeepSpeed's build imports torch
         uv(*install, "--no-deps", "--editable", ROOT)
 
-    _once(folder, "\n".join([*pins, str(ROOT), (ROOT / "pyproject.toml").read_text()]), build)
+    _once(folder, "\n".join([*pins, str(ROOT)]), build)
     return folder / "bin" / "python"
 
 
@@ -35,6 +40,11 @@ def overlay(pin: str) -> Path:
     folder = HOME / "overlays" / pin
     _once(folder, pin, lambda: uv("pip", "install", "--python", PYTHON, "--no-deps", "--target", folder, pin))
     return folder
+
+
+def environment(pins: Iterable[str]) -> dict[str, str]:
+    """This process's variables, with `pins` ahead of the stack's own packages."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(str(overlay(pin)) for pin in pins)}
 
 
 def tool(name: str) -> Path:
@@ -49,20 +59,23 @@ def tool(name: str) -> Path:
     return folder / "bin" / name
 
 
-def uv(*arguments: str | Path) -> None:
+def uv(*arguments: str | Path, given: str = "") -> str:
     from_pip = {ours: os.environ[pips] for pips, ours in PIP_SETTINGS.items() if pips in os.environ}
-    environment = {"UV_HTTP_TIMEOUT": "600", **from_pip, **os.environ}
-    subprocess.run([tool("uv"), "--quiet", *arguments], check=True, env=environment)
+    variables = {"UV_HTTP_TIMEOUT": "600", **from_pip, **os.environ}
+    return subprocess.check_output([tool("uv"), "--quiet", *arguments], input=given, text=True, env=variables)
 
 
-def _once(folder: Path, recipe: str, build: Callable[[], None]) -> None:
+def _once(folder: Path, recipe: str, build: Callable[[], object]) -> None:
     """Build again when the recipe has changed, or the last build was interrupted."""
     stamp = folder / ".recipe"
-    if not stamp.exists() or stamp.read_text() != recipe:
-        print(f"Setting up {folder.relative_to(ROOT)}", file=sys.stderr, flush=True)
-        shutil.rmtree(folder, ignore_errors=True)
-        build()
-        stamp.write_text(recipe)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{folder}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not stamp.exists() or stamp.read_text() != recipe:
+            print(f"Setting up {folder.relative_to(ROOT)}", file=sys.stderr, flush=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            build()
+            stamp.write_text(recipe)
 
 
 if __name__ == "__main__":
