@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterator
@@ -63,6 +64,15 @@ class Editor:
             self._wrap_method(owner, name, hook)
         else:
             self._wrap_function(owner, name, hook)
+
+    def add(self, path: str, value: object) -> None:
+        """Give a module or class an attribute that it lacks. One that is there is left alone."""
+        *parents, name = path.split(".")
+        owner = functools.reduce(getattr, parents, self.module)
+        namespaces = owner.__mro__ if isinstance(owner, type) else (owner,)
+        if not any(name in vars(namespace) for namespace in namespaces):
+            setattr(owner, name, value)
+            self._journal.record(f"{self.module.__name__}.{path}", lambda: delattr(owner, name))
 
     def also(self, module_name: str, apply: Callable[[Editor], None]) -> None:
         """Continue the patch in another module, once that is imported. A failure there undoes the whole patch."""
