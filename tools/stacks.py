@@ -31,14 +31,14 @@ def stack(name: str) -> Path:
         uv(*install, "--no-build-isolation", *pins)  # DeepSpeed's build imports torch
         uv(*install, "--no-deps", "--editable", ROOT)
 
-    _once(folder, "\n".join([*pins, str(ROOT)]), build)
+    build_once(folder, "\n".join([*pins, str(ROOT)]), build)
     return folder / "bin" / "python"
 
 
 def overlay(pin: str) -> Path:
     """A folder that holds one package, to put ahead of a stack on PYTHONPATH."""
     folder = HOME / "overlays" / pin
-    _once(folder, pin, lambda: uv("pip", "install", "--python", PYTHON, "--no-deps", "--target", folder, pin))
+    build_once(folder, pin, lambda: uv("pip", "install", "--python", PYTHON, "--no-deps", "--target", folder, pin))
     return folder
 
 
@@ -55,17 +55,20 @@ def tool(name: str) -> Path:
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         subprocess.run([folder / "bin" / "pip", "install", "-qq", "-r", pins], check=True)
 
-    _once(folder, pins.read_text(), build)
+    build_once(folder, pins.read_text(), build)
     return folder / "bin" / name
 
 
 def uv(*arguments: str | Path, given: str = "") -> str:
+    return subprocess.check_output([tool("uv"), "--quiet", *arguments], input=given, text=True, env=uv_variables())
+
+
+def uv_variables() -> dict[str, str]:
     from_pip = {ours: os.environ[pips] for pips, ours in PIP_SETTINGS.items() if pips in os.environ}
-    variables = {"UV_HTTP_TIMEOUT": "600", **from_pip, **os.environ}
-    return subprocess.check_output([tool("uv"), "--quiet", *arguments], input=given, text=True, env=variables)
+    return {"UV_HTTP_TIMEOUT": "600", **from_pip, **os.environ}
 
 
-def _once(folder: Path, recipe: str, build: Callable[[], object]) -> None:
+def build_once(folder: Path, recipe: str, build: Callable[[], object]) -> None:
     """Build again when the recipe has changed, or the last build was interrupted."""
     stamp = folder / ".recipe"
     folder.parent.mkdir(parents=True, exist_ok=True)

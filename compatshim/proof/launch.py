@@ -61,13 +61,15 @@ class Outcome:
         return next(iter(self.error.strip().splitlines()), "no message")[:200]
 
 
-def launch(job: Job, variables: dict[str, str], timeout: float, stop: threading.Event | None = None) -> Outcome:
+def launch(
+    job: Job, variables: dict[str, str], timeout: float, stop: threading.Event | None = None, python: str = sys.executable
+) -> Outcome:
     stop = stop or threading.Event()
     if stop.is_set():
         return Outcome(False, "interrupted", "", not_run=True)
     with tempfile.TemporaryDirectory(prefix="compatshim-") as scratch:
         folder = Path(scratch)
-        command = [sys.executable, "-m", "compatshim.proof.child", json.dumps(dataclasses.asdict(job))]
+        command = [python, "-m", "compatshim.proof.child", json.dumps(dataclasses.asdict(job))]
         environment = {**_environment(job.device, scratch), **variables}
         with (folder / "output").open("wb") as log:
             child = subprocess.Popen(
