@@ -1,0 +1,56 @@
+"""Pairs of releases that no honest patch can make work, and the line that cures each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from compatshim import versions
+from compatshim.messages import warn
+
+
+@dataclass(frozen=True)
+class Conflict:
+    user: str  # the message comes when this library is imported
+    used: str
+    cause: str
+    cure: str  # a requirement
+
+    @property
+    def libraries(self) -> list[str]:
+        return versions.libraries_in([self.user, self.used])
+
+    def message(self) -> str:
+        pair = " and ".join(f"{name} {found.version}" for name in self.libraries if (found := versions.find(name)))
+        return f'{pair} don\'t work together: {self.cause}. Run: pip install "{self.cure}"'
+
+
+TOO_OLD = "this transformers can't use so old a torch"
+# For each pair of libraries, only the first row that holds is told.
+CONFLICTS = (
+    Conflict("transformers>=5.20", "torch<2.6", TOO_OLD, "torch>=2.6"),
+    Conflict("transformers>=5.15", "torch<2.5", TOO_OLD, "torch>=2.6"),
+    Conflict("transformers>=5.1", "torch<2.4", TOO_OLD, "torch>=2.6"),
+    Conflict("transformers>=4.56", "torch<2.2", TOO_OLD, "torch>=2.6"),
+    Conflict("transformers>=4.52", "torch<2.1", TOO_OLD, "torch>=2.6"),
+    Conflict(
+        "transformers>=4.52",
+        "torch<2.6",
+        "Trainer will refuse to resume its own checkpoints, because this torch.load is unsafe (CVE-2025-32434)",
+        "torch>=2.6",
+    ),
+)
+
+
+def present(library: str | None = None) -> list[Conflict]:
+    """The conflicts among the installed releases; with `library`, those that its import should tell."""
+    found: dict[tuple[str, ...], Conflict] = {}
+    for conflict in CONFLICTS:
+        if library in (None, conflict.libraries[0]) and versions.refusal([conflict.user, conflict.used]) is None:
+            found.setdefault(tuple(conflict.libraries), conflict)
+    return list(found.values())
+
+
+def announce(library: str) -> None:
+    """Only a message: a script that stays clear of the broken part runs without compatshim, so it must with it."""
+    for conflict in present(library):
+        warn(conflict.message())
