@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import importlib
 import sys
@@ -13,14 +12,16 @@ from typing import Any
 
 import wrapt
 
-from compatshim.wrapping import Hook, Layer, Original, rebind, without_retired_layers
+from compatshim import era
+from compatshim.wrapping import Construction, Hook, Layer, Original, rebind, without_retired_layers
 
 # torch.jit.script and torch.compile run a wrapper in these twice, or not at all.
 UNPATCHABLE = ("torch.nn.functional", "torch.utils.checkpoint")
+MISSING = object()
 
 
 class Journal:
-    """One patch's changes, in every module that it touches."""
+    """One patch's changes, in every module that it touches. A change that is not a wrapper starts with "+"."""
 
     def __init__(self) -> None:
         self.changes: list[str] = []
@@ -72,7 +73,15 @@ class Editor:
         namespaces = owner.__mro__ if isinstance(owner, type) else (owner,)
         if not any(name in vars(namespace) for namespace in namespaces):
             setattr(owner, name, value)
-            self._journal.record(f"{self.module.__name__}.{path}", lambda: delattr(owner, name))
+            self._journal.record(f"+{self.module.__name__}.{path}", lambda: delattr(owner, name))
+
+    def replace(self, path: str, value: object) -> None:
+        """Put `value` in place of a class's own plain attribute or descriptor. Functions are wrapped instead."""
+        *parents, name = path.split(".")
+        owner = functools.reduce(getattr, parents, self.module)
+        previous = vars(owner)[name]
+        setattr(owner, name, value)
+        self._journal.record(f"+{self.module.__name__}.{path}", lambda: setattr(owner, name, previous))
 
     def also(self, module_name: str, apply: Callable[[Editor], None]) -> None:
         """Continue the patch in another module, once that is imported. A failure there undoes the whole patch."""
@@ -85,48 +94,72 @@ class Editor:
         def look_up(original: Original, module: ModuleType, name: str) -> Any:
             return provide() if name == served and module.__name__ == package else original(module, name)
 
-        self._install(getattr(self.module, lazy_class), "__getattr__", look_up, dotted_name)
+        self._install(getattr(self.module, lazy_class), "__getattr__", look_up, f"+{dotted_name}")
 
     def alias_module(self, name: str, target: str) -> None:
         """Make the removed module `name` importable, with the contents of `target`."""
-        finder = AliasFinder(name, target)
-        sys.meta_path.append(finder)  # last, so that a real module of that name wins
-        self._journal.record(name, finder.remove)
+        self.add_finder(name, AliasFinder(name, target))
 
-    def add_field(self, path: str, name: str, annotation: Any, default: object) -> None:
-        """Restore a dataclass field, as a real one, so that argument parsers and subclasses see it."""
-        options: dict[str, Any] = {"kw_only": True} if sys.version_info >= (3, 10) else {}
-        template = dataclasses.make_dataclass(
-            "Template", [(name, annotation, dataclasses.field(default=default, **options))]
-        )
-        (field,) = dataclasses.fields(template)
+    def add_finder(self, name: str, finder: Any) -> None:
+        """Let `finder` answer for the modules that Python can't find."""
+        sys.meta_path.append(finder)  # last, so that a real module wins
 
-        def accept(original: Original, instance: object, *args: Any, **kwargs: Any) -> None:
-            if name in kwargs:
-                vars(instance)[name] = kwargs.pop(name)
-            original(instance, *args, **kwargs)
+        def remove() -> None:
+            sys.meta_path = [other for other in sys.meta_path if other is not finder]
+            for stale in [key for key, module in list(sys.modules.items()) if _loader_of(module) is finder]:
+                del sys.modules[stale]
+                package, _, child = stale.rpartition(".")
+                getattr(sys.modules.get(package), "__dict__", {}).pop(child, None)
 
-        for cls in with_subclasses(wrapt.resolve_path(self.module, path)[2]):
-            fields = vars(cls).get("__dataclass_fields__")
-            if fields is not None and name not in fields:
-                change = f"{cls.__module__}.{cls.__qualname__}.{name}"
-                self._add_entry(fields, name, field, change)
-                if "__annotations__" in vars(cls):
-                    self._add_entry(cls.__annotations__, name, annotation, change)
-                self._add_default(cls, name, default, change)
-                self._install(cls, "__init__", accept, change)
+        self._journal.record(f"+{name}", remove)
 
-    def _add_entry(self, table: dict[str, Any], name: str, value: object, change: str) -> None:
-        table[name] = value
-        self._journal.record(change, lambda: table.pop(name))
+    def fall_back(self, provide: Callable[[str, str], object]) -> None:
+        """Ask `provide(module_name, name)` for the names that the module lacks. It returns MISSING to decline.
 
-    def _add_default(self, cls: type, name: str, default: object, change: str) -> None:
-        if not hasattr(cls, name):
-            setattr(cls, name, default)
-            self._journal.record(change, lambda: delattr(cls, name))
+        On a lazy package, which replaces itself, this goes on the class, and so covers the library's other lazy ones.
+        """
 
-    def _wrap_method(self, cls: type, name: str, hook: Hook) -> None:
-        wrapping = (cls, name, getattr(hook, "__code__", hook))
+        def look_up(original: Original, *args: Any) -> Any:
+            try:
+                return original(*args)
+            except AttributeError as error:
+                absent = error
+            found = provide(args[0].__name__ if lazy else self.module.__name__, args[-1])
+            if found is MISSING:
+                raise absent
+            return found
+
+        def nothing(name: str) -> None:
+            raise AttributeError(f"module '{self.module.__name__}' has no attribute '{name}'")
+
+        lazy = type(self.module) is not ModuleType
+        if lazy:
+            self._wrap_method(type(self.module), "__getattr__", look_up, provide)
+        else:
+            self.add("__getattr__", nothing)
+            self._install(self.module, "__getattr__", look_up, f"{self.module.__name__}.__getattr__")
+
+    def wrap_in(self, cls: type, name: str, hook: Hook) -> None:
+        """Like `wrap`, for a class that is met later, such as a script's subclass."""
+        self._wrap_method(cls, name, hook)
+
+    def before_construction(self, path: str, callback: Callable[[type], None]) -> None:
+        """Call `callback(cls)` whenever the class or a subclass is about to be instantiated."""
+        cls = wrapt.resolve_path(self.module, path)[2]
+        if not isinstance(vars(cls).get("__new__"), Construction):
+            cls.__new__ = Construction(cls)
+        callbacks = vars(cls)["__new__"].callbacks
+        callbacks.append(callback)
+        self._journal.record(f"+{self.module.__name__}.{path}.__new__", lambda: callbacks.remove(callback))
+
+    def old_default(self, default: era.OldDefault) -> None:
+        """Enter a default in the one line that an old script gets, and have it catch up when the evidence comes."""
+        if default not in era.defaults:
+            era.defaults.append(default)
+            self._journal.record(f"+{default.description}", lambda: era.defaults.remove(default))
+
+    def _wrap_method(self, cls: type, name: str, hook: Hook, identity: object = None) -> None:
+        wrapping = (cls, name, identity or getattr(hook, "__code__", hook))
         if wrapping not in self._journal.wrapped_methods:  # a reload may leave the class as it was
             self._journal.wrapped_methods.add(wrapping)
             self._install(cls, name, hook, f"{cls.__module__}.{cls.__qualname__}.{name}")
@@ -171,12 +204,9 @@ class AliasFinder:
         contents = vars(importlib.import_module(self._target))
         vars(module).update({name: value for name, value in contents.items() if not name.startswith("__")})
 
-    def remove(self) -> None:
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-        if getattr(sys.modules.get(self._name), "__loader__", None) is self:
-            del sys.modules[self._name]
-            package, _, child = self._name.rpartition(".")
-            getattr(sys.modules.get(package), "__dict__", {}).pop(child, None)
+
+def _loader_of(module: object) -> object:
+    return vars(module).get("__loader__") if type(module) is ModuleType else None
 
 
 def with_subclasses(cls: type[Any]) -> Iterator[type[Any]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from compatshim import catalog, settings, trigger, versions
+from compatshim import catalog, conflicts, era, settings, trigger, versions
 from compatshim.editor import Editor, Journal
 from compatshim.messages import warn
 from compatshim.patch import NotNeeded, Patch
@@ -35,6 +35,7 @@ class Entry:
 class Registry:
     def __init__(self, chosen: settings.Settings) -> None:
         self.settings = chosen
+        era.declare(chosen.written_for)
         self.entries = [self._entry(patch_id, path) for patch_id, path in catalog.files().items()]
         chosen.warn_of_unknown_ids(entry.id for entry in self.entries)
         for patch in filter(None, (entry.patch for entry in self.entries)):
@@ -51,6 +52,8 @@ class Registry:
     def catch_up(self) -> None:
         """Patch what is imported already, in the order of import, so that wrappers nest as they would have."""
         for name in [name for name in list(sys.modules) if name in trigger.watched and _finished(name)]:
+            if self.settings.on and name in trigger.LIBRARIES:
+                conflicts.announce(name)
             for entry in self.entries:
                 if entry.patch and entry.patch.module == name and not entry.state:
                     self._apply(entry, entry.patch, late=True)
@@ -70,6 +73,9 @@ class Registry:
         out_of_range = versions.refusal(patch.when)
         if out_of_range or patch.on_by_default or settings.matches(patch_id, self.settings.enable):
             return out_of_range
+        if patch.written_for:
+            way = f"set COMPATSHIM_WRITTEN_FOR to a version in {patch.written_for}, or COMPATSHIM_ENABLE={patch_id}"
+            return None if era.declared(patch.written_for) else Refusal("opt-in", way)
         return Refusal("opt-in", f"set COMPATSHIM_ENABLE={patch_id}")
 
     def _apply(self, entry: Entry, patch: Patch, *, late: bool) -> None:
@@ -133,16 +139,26 @@ def start() -> Registry:
     return _current["registry"]
 
 
+def library_loading(name: str) -> None:
+    """Before the library runs, because a conflict may stop its import."""
+    if start().settings.on:
+        conflicts.announce(name)
+
+
 def module_loaded(name: str) -> None:
     if name in sys.modules:  # not so for a private copy that someone executes by hand
         start().module_loaded(name)
 
 
 def activate(
-    *, enable: Iterable[str] | str = (), disable: Iterable[str] | str = (), strict: bool | None = None
+    *,
+    enable: Iterable[str] | str = (),
+    disable: Iterable[str] | str = (),
+    strict: bool | None = None,
+    written_for: str | Path | None = None,
 ) -> None:
     """Turn patching on. `enable` and `disable` take ids or patterns, and add to the COMPATSHIM_* variables."""
-    _switch_to(settings.read(enable, disable, strict))
+    _switch_to(settings.read(enable, disable, strict, written_for))
     trigger.arm()
 
 
@@ -161,6 +177,8 @@ def status() -> dict[str, Any]:
         "problems": {
             library: installed.problem for library, installed in found.items() if installed and installed.problem
         },
+        "written_for": dict(registry.settings.written_for),
+        "conflicts": [conflict.message() for conflict in conflicts.present()],
         "patches": [registry.describe(entry) for entry in registry.entries],
     }
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from compatshim.editor import Editor
+from compatshim.era import OldDefault
 from compatshim.messages import announcer
 from compatshim.wrapping import Original
 
-__all__ = ["Editor", "NotNeeded", "Original", "Patch", "announcer"]
+__all__ = ["Editor", "NotNeeded", "OldDefault", "Original", "Patch", "announcer"]
 
 Kind = Literal["crash", "silent", "guard", "legacy", "opt-in"]
 
@@ -29,6 +30,7 @@ class Patch:
     symptom: str | tuple[str, ...]  # the reproducer's error without the patch holds one of these
     remedy: str  # how to stop needing the patch
     also: tuple[str, ...] = ()  # the modules named in `edit.also`: each must be watched before its import starts
+    written_for: str = ""  # old arithmetic waits until the script is declared to be for these releases
     cost: str = ""  # any collective, memory or noise that the patch adds
     needs: tuple[str, ...] = ()  # what the reproducer requires besides `when`
     ranks: int = 0  # processes in the reproducer's group; 0 runs it with no group
@@ -40,7 +42,7 @@ class Patch:
 
     @property
     def on_by_default(self) -> bool:
-        return self.kind not in ("opt-in", "legacy")
+        return self.kind != "opt-in" and not self.written_for
 
     @property
     def symptoms(self) -> tuple[str, ...]:

@@ -12,6 +12,13 @@ from compatshim.messages import warn
 from compatshim.trigger import OFF, ON
 
 DEFAULT_RANK_WAIT = 30.0
+WRITTEN_FOR = "COMPATSHIM_WRITTEN_FOR"
+
+
+class BadSetting(ValueError):
+    """Going on would train with other arithmetic than the user asked for."""
+
+    stops_the_job = True
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,7 @@ class Settings:
     enable: tuple[str, ...]
     disable: tuple[str, ...]
     strict: bool
+    written_for: tuple[tuple[str, str], ...] = ()
 
     def warn_of_unknown_ids(self, ids: Iterable[str]) -> None:
         known = list(ids)
@@ -28,13 +36,21 @@ class Settings:
                 warn(unknown_id(pattern, known))
 
 
-def read(enable: Iterable[str] | str = (), disable: Iterable[str] | str = (), strict: bool | None = None) -> Settings:
+def read(
+    enable: Iterable[str] | str = (),
+    disable: Iterable[str] | str = (),
+    strict: bool | None = None,
+    written_for: str | os.PathLike[str] | None = None,
+) -> Settings:
     """The environment's settings, with the arguments of `activate()` added."""
     return Settings(
         on=_switch("COMPATSHIM", default=True),
         enable=_patterns(os.environ.get("COMPATSHIM_ENABLE", "")) + _patterns(enable),
         disable=_patterns(os.environ.get("COMPATSHIM_DISABLE", "")) + _patterns(disable),
         strict=_switch("COMPATSHIM_STRICT", default=False) if strict is None else strict,
+        written_for=_pins(os.environ.get(WRITTEN_FOR, ""), WRITTEN_FOR)
+        if written_for is None
+        else _pins(os.fspath(written_for), "written_for"),
     )
 
 
@@ -65,6 +81,17 @@ def unknown_id(pattern: str, known: list[str]) -> str:
 def _patterns(given: Iterable[str] | str) -> tuple[str, ...]:
     text = given if isinstance(given, str) else ",".join(given)
     return tuple(text.replace(",", " ").split())
+
+
+def _pins(spec: str, source: str) -> tuple[tuple[str, str], ...]:
+    if not spec.strip() or not _switch("COMPATSHIM", default=True):
+        return ()
+    from compatshim import written_for
+
+    try:
+        return tuple(written_for.read(spec).items())
+    except written_for.UnreadableSpec as error:
+        raise BadSetting(f"{source}: {error}") from None
 
 
 def _switch(name: str, *, default: bool) -> bool:

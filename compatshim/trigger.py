@@ -8,10 +8,11 @@ if TYPE_CHECKING:
     from typing import Any
 
 LIBRARIES = ("torch", "transformers", "accelerate", "trl", "peft", "deepspeed")
+HUB = "huggingface_hub"  # patched too, and often imported before any of them
 OFF = ("off", "0", "false", "no")
 ON = ("on", "1", "true", "yes")
 
-watched = set(LIBRARIES)  # the engine adds the modules that its patches name
+watched = {*LIBRARIES, HUB}  # the engine adds the modules that its patches name
 _searching: "set[str]" = set()  # other import hooks ask every finder again, this one included
 
 
@@ -46,6 +47,8 @@ def _watching(name: str, real: "Any") -> "Any":
             if module.__loader__ is self:
                 module.__loader__ = real
             engine = _started_engine() if Finder in sys.meta_path else None
+            if engine is not None and name in LIBRARIES:
+                engine.library_loading(name)
             real.exec_module(module)
             if engine is not None:
                 engine.module_loaded(name)
@@ -59,7 +62,7 @@ def _started_engine() -> "Any":
 
         engine.start()
     except Exception as error:  # a damaged install must not take the user's import down with it
-        if _variable("COMPATSHIM_STRICT") in ON:
+        if _variable("COMPATSHIM_STRICT") in ON or hasattr(error, "stops_the_job"):
             raise
         disarm()
         from compatshim.messages import warn

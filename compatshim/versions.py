@@ -62,17 +62,17 @@ def refusal(conditions: Iterable[str]) -> Refusal | None:
 
 
 def libraries_in(conditions: Iterable[str]) -> list[str]:
-    names = (_split(alternative)[0] for condition in conditions for alternative in condition.split(" or "))
+    names = (split(alternative)[0] for condition in conditions for alternative in condition.split(" or "))
     return list(dict.fromkeys(names))
 
 
-def _split(requirement: str) -> tuple[str, str]:
+def split(requirement: str) -> tuple[str, str]:
     library, specifier = re.split(r"(?=[<>=!~])|$", requirement, maxsplit=1)
     return library.strip(), specifier.strip()
 
 
 def _miss(requirement: str) -> Refusal | None:
-    library, specifier = _split(requirement)
+    library, specifier = split(requirement)
     installed = find(library)
     if installed is None:
         return Refusal("not installed", f"{library} is not installed")

@@ -48,6 +48,24 @@ class Layer:
         _retired[id(self.installed)] = self
 
 
+class Construction:
+    """A `__new__` that only gives notice. It stays for good, because Python can't take a `__new__` back."""
+
+    def __init__(self, cls: type[Any]) -> None:
+        self.cls = cls
+        self.callbacks: list[Callable[[type], None]] = []
+
+    def __get__(self, instance: object, owner: type[Any]) -> Original:
+        def new(cls: type[Any], /, *args: Any, **kwargs: Any) -> Any:
+            for callback in self.callbacks:
+                callback(cls)
+            inherited = super(self.cls, cls).__new__
+            return inherited(cls) if inherited is object.__new__ else inherited(cls, *args, **kwargs)
+
+        vars(new)["__wrapped__"] = owner.__init__  # inspect.signature(cls) reads __new__ first
+        return new
+
+
 def without_retired_layers(value: Any) -> Any:
     while id(value) in _retired:
         value = _retired[id(value)].original

@@ -28,10 +28,17 @@ def wrapped_names():
                 ):
                     names.update({f"{name}.{key}": member for key, member in vars(value).items()})
             found.update({f"{module_name}.{name}": depth(value) for name, value in names.items() if depth(value)})
+            found.update({f"{module_name}.{name}": 1 for name, value in names.items() if is_our_descriptor(value)})
     return found
 
 
+def is_our_descriptor(value):
+    return str(type(value).__module__).startswith("compatshim.patches")
+
+
 def depth(value):
+    if type(value) in (classmethod, staticmethod, property):
+        return depth(value.fget if type(value) is property else value.__func__)
     if type(value) is type(depth) and value.__code__.co_filename.endswith("compatshim/wrapping.py"):
         return 1 + depth(getattr(value, "__wrapped__", None))
     return 0

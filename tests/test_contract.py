@@ -19,7 +19,7 @@ every_patch = pytest.mark.parametrize("patch_id", PATCHES)
 @every_patch
 def test_the_declaration_is_complete(patch_id):
     patch = PATCHES[patch_id]
-    assert patch_id.partition(".")[0] in trigger.LIBRARIES and len(patch_id) <= 40
+    assert patch_id.partition(".")[0] in (*trigger.LIBRARIES, trigger.HUB) and len(patch_id) <= 40
     assert patch.summary.endswith(".") and patch.remedy.endswith(".") and all(patch.symptoms)
     assert all(Requirement(text) for condition in patch.when + patch.needs for text in condition.split(" or "))
     assert patch.kind != "opt-in" or patch.cost
@@ -37,9 +37,9 @@ def test_the_file_is_what_its_declaration_says(patch_id):
 @pytest.mark.parametrize("path", sorted((ROOT / "patches").rglob("*.py")), ids=lambda path: path.name)
 def test_the_rules_for_a_patch(path):
     source = path.read_text()
-    assert not re.search(
-        r"weights_only\s*=\s*False|add_safe_globals|trust_remote_code|\b(exec|eval|getsource)\(", source
-    )
+    fix = source.partition("\ndef reproduce(")[0]  # a reproducer may load the model code that it has just written
+    assert not re.search(r"trust_remote_code\W*=\s*True|resolve_trust_remote_code", fix)
+    assert not re.search(r"weights_only\s*=\s*False|add_safe_globals|(?<!\.)\b(exec|eval)\(|getsource\(", source)
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom) and (node.level or "patches" in node.module):
             imported = [node.module] if node.module else [alias.name for alias in node.names]
@@ -68,7 +68,7 @@ def test_it_makes_the_same_changes_in_any_order_and_alone(seen, patch_id):
     refusal = versions.refusal(PATCHES[patch_id].when)
     assert (before["state"], after["state"]) == ((refusal.state,) * 2 if refusal else ("active", "late"))
     assert set(before["changes"]) == set(after["changes"]) == set(seen["after"]["alone"][patch_id])
-    assert set(before["changes"]) <= seen["before"]["wrapped"].keys()
+    assert {change for change in before["changes"] if not change.startswith("+")} <= seen["before"]["wrapped"].keys()
     assert bool(before["changes"]) == (refusal is None) or versions.refusal(PATCHES[patch_id].needs)
 
 

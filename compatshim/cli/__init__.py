@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import compatshim
-from compatshim.cli import enable, report, run, verify
+from compatshim.cli import check, enable, report, run, verify
 from compatshim.cli.output import CommandError
+from compatshim.settings import BadSetting
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="compatshim", description="Keep training scripts correct on the installed library versions.")
     parser.add_argument("--version", action="version", version=f"compatshim {compatshim.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (report, run, verify, enable):
+    for module in (report, run, verify, check, enable):
         module.register(commands.add_parser)
     try:
         options = parser.parse_args(argv)
@@ -35,6 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except CommandError as error:
         print(f"compatshim: {error}", file=sys.stderr)
         return error.status
+    except BadSetting as error:
+        print(f"compatshim: {error}", file=sys.stderr)
+        return 2
     except ModuleNotFoundError as error:
         print(f"compatshim: the install is incomplete: {error}", file=sys.stderr)
         return 1

@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 import compatshim
+from compatshim import settings
 from compatshim.cli.output import AddParser, CommandError
 
 AUTOLOAD = str(Path(compatshim.__file__).resolve().parent / "autoload")
@@ -16,8 +17,11 @@ AUTOLOAD = str(Path(compatshim.__file__).resolve().parent / "autoload")
 
 def register(add_parser: AddParser) -> None:
     parser = add_parser(
-        "run", usage="compatshim run -- COMMAND...", help="run a command with every Python child activated"
+        "run",
+        usage="compatshim run [--written-for SPEC] -- COMMAND...",
+        help="run a command with every Python child activated",
     )
+    parser.add_argument("--written-for", metavar="SPEC", help="the script's own versions: pins, or a requirements file")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="such as: torchrun --nproc_per_node 2 train.py")
     parser.set_defaults(handler=run)
 
@@ -29,6 +33,11 @@ def run(options: argparse.Namespace) -> int:
     inherited = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
     path = [AUTOLOAD, *(entry for entry in inherited if entry != AUTOLOAD)]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
+    if options.written_for is not None and not options.written_for.strip():
+        raise CommandError("--written-for is empty; give pins or a requirements file", status=2)
+    if pins := settings.read(written_for=options.written_for).written_for:
+        # As pins, because a child may run in another folder or on another machine.
+        environment[settings.WRITTEN_FOR] = ",".join(f"{library}=={version}" for library, version in pins)
     try:
         if os.name != "posix":
             return subprocess.call(command, env=environment)
