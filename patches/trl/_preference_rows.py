@@ -1,0 +1,50 @@
+"""Cuts a tokenized preference row to `max_prompt_length` and `max_completion_length`, as older trl did."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from compatshim import era
+
+from ._calls import columns
+
+ANSWERS = ("chosen", "rejected", "completion", "KL_completion")
+PROMPT_SIDE = "prompt_truncation_mode"  # where the old keyword is kept, because the field now has another default
+
+
+def cut_rows(dataset: Any, config: Any, *, only_if_too_long: bool) -> Any:
+    limits = {name: vars(config).get(f"max_{name}_length") for name in ("prompt", "completion")}
+    suffix = "_ids" if "prompt_ids" in columns(dataset) else "_input_ids"
+    keep_start = vars(config).get(PROMPT_SIDE, _kto_side(config)) == "keep_start"
+    cut = functools.partial(_cut_if_too_long if only_if_too_long else _cut, suffix, keep_start, config.max_length)
+    return dataset.map(cut, fn_kwargs=limits)
+
+
+def cuts_only_long_rows() -> bool:
+    return era.predates("trl<0.12")
+
+
+def _kto_side(config: Any) -> Any:
+    return None if "truncation_mode" in config.__dataclass_fields__ else vars(config).get("truncation_mode")
+
+
+def _cut(suffix: str, keep_start: bool, total: Any, row: dict[str, Any], prompt: Any, completion: Any) -> Any:
+    ids = row[f"prompt{suffix}"]
+    answers = {name + suffix: row[name + suffix][:completion] for name in ANSWERS if name + suffix in row}
+    return {f"prompt{suffix}": ids[-prompt:] if prompt else ids, **answers}
+
+
+def _cut_if_too_long(
+    suffix: str, keep_start: bool, total: Any, row: dict[str, Any], prompt: Any, completion: Any
+) -> Any:
+    ids, answers = (
+        row[f"prompt{suffix}"],
+        {name + suffix: row[name + suffix] for name in ANSWERS if name + suffix in row},
+    )
+    longest = max(len(answer) for name, answer in answers.items() if not name.startswith("KL"))
+    if total and prompt and len(ids) + longest > total:
+        ids = ids[:prompt] if keep_start else ids[-prompt:]
+        if len(ids) + longest > total:
+            answers = {name: answer[: total - prompt] for name, answer in answers.items()}
+    return {f"prompt{suffix}": ids, **answers}
