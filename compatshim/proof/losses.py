@@ -70,6 +70,10 @@ def class_rows(count: int) -> Rows:
     return [{"input_ids": row, "labels": row[0] % 2} for row in models.tokens(count)]
 
 
+def unmasked_rows(count: int) -> Rows:
+    return [{"input_ids": row, "labels": row} for row in models.tokens(count)]
+
+
 def uneven_rows(count: int) -> Rows:
     rows = models.dataset(count)
     for index, row in enumerate(rows):
@@ -104,6 +108,7 @@ OLD_OVERRIDES = {
     "old training_step": Loss(OldStepTrainer),
     "old custom step": Loss(OldOwnStepTrainer),
 }
+UNMASKED = {"Llama": Loss(rows=unmasked_rows), "GPT-2": Loss(model=training.small_gpt2, rows=unmasked_rows)}
 
 
 def measure(loss: Loss, device: str, folder: Path, mode: str = "ddp", updates: int = 1) -> Measurement:

@@ -52,6 +52,14 @@ def small_bert() -> nn.Module:
     return BertForSequenceClassification(config)
 
 
+def small_gpt2() -> nn.Module:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": models.VOCABULARY, "n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 8}
+    return GPT2LMHeadModel(GPT2Config(**sizes, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False))
+
+
 def stacked(rows: Rows) -> Batch:
     return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
 
