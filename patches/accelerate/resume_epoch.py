@@ -1,0 +1,75 @@
+"""A loader's epoch doesn't reach the seeded sampler that shuffles by it, so a resumed run repeats the first shuffle.
+
+Before 1.15 `skip_first_batches` builds a loader that starts at epoch 0. On every release `set_epoch` looks through only
+so many layers, and sharding and skipping each add one. Rows are repeated and others left out.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from compatshim.patch import Editor, Original, Patch, announcer
+
+from .._samplers import innermost_sampler
+
+PATCH = Patch(
+    summary="Keep the epoch's shuffle when a run resumes, on any number of ranks.",
+    kind="silent",
+    when=("accelerate>=0.24",),
+    module="accelerate.data_loader",
+    symptom="resumed on rows",
+    remedy="Call set_epoch on the sampler itself, and resume at the start of an epoch.",
+    needs=("accelerate>=0.28",),
+)
+
+say = announcer(__name__)
+
+
+def apply(edit: Editor) -> None:
+    edit.wrap("skip_first_batches", keep_the_epoch)
+    edit.wrap("DataLoaderShard.set_epoch", reach_the_sampler)
+    edit.wrap("DataLoaderDispatcher.set_epoch", reach_the_sampler)
+
+
+def keep_the_epoch(original: Original, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    skipping = original(dataloader, *args, **kwargs)
+    if getattr(skipping, "iteration", None) == 0 and getattr(dataloader, "iteration", 0):
+        skipping.iteration = dataloader.iteration
+        say("the resumed epoch keeps its own shuffle, instead of the first epoch's.")
+    return skipping
+
+
+def reach_the_sampler(original: Original, loader: Any, epoch: int) -> None:
+    """Only forwards: the sampler also counts for itself, and is ahead where a loop never runs the loader out."""
+    original(loader, epoch)
+    sampler = innermost_sampler(loader)
+    if type(sampler).__name__ == "SeedableRandomSampler" and sampler.epoch < epoch:
+        if sampler.epoch == 0:
+            say("the resumed epoch keeps its own shuffle, instead of the first epoch's.")
+        sampler.set_epoch(epoch)
+
+
+def reproduce(device: str, folder: Path) -> None:
+    import torch
+    from accelerate import Accelerator
+    from accelerate.data_loader import prepare_data_loader, skip_first_batches
+
+    from compatshim.proof.oracle import each
+
+    def loader(ranks: int) -> Any:
+        torch.manual_seed(0)
+        shuffled = torch.utils.data.DataLoader(range(16), 2, shuffle=True)
+        return prepare_data_loader(shuffled, num_processes=ranks, process_index=0, use_seedable_sampler=True)
+
+    Accelerator(cpu=device == "cpu")
+    for ranks, epoch_first in each((1, True), (1, False), (2, True), (2, False)):
+        whole, resumed = loader(ranks), loader(ranks)
+        due = [torch.cat(list(whole)).tolist() for _ in range(3)][-1][2:]
+        if epoch_first:  # as in transformers 4
+            resumed.set_epoch(2)
+        resumed = skip_first_batches(resumed, 1)
+        if not epoch_first:
+            resumed.set_epoch(2)
+        rows = torch.cat(list(resumed)).tolist()
+        assert rows == due, f"it resumed on rows {rows}, not {due}"

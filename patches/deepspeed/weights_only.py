@@ -1,0 +1,45 @@
+"""ZeRO's shards hold a few of DeepSpeed's own record classes, which `torch.load` refuses from torch 2.6.
+
+Those, and NumPy's numbers, are allowed while a checkpoint loads. Any other object, in `client_state` too, is refused.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from compatshim.patch import Editor, Original, Patch
+
+from .._unpickling import deepspeed_allowed
+
+PATCH = Patch(
+    summary="Resume ZeRO checkpoints under torch's weights_only default.",
+    kind="crash",
+    when=("deepspeed<0.16", "torch>=2.6"),
+    module="deepspeed.runtime.engine",
+    symptom="Weights only load failed",
+    remedy="Use a torch before 2.6 with this DeepSpeed.",
+    needs=("transformers", "accelerate"),
+    ranks=2,
+    harness="deepspeed",
+)
+
+
+def apply(edit: Editor) -> None:
+    edit.wrap("DeepSpeedEngine.load_checkpoint", allow_records)
+
+
+def allow_records(original: Original, *args: Any, **kwargs: Any) -> Any:
+    with deepspeed_allowed():
+        return original(*args, **kwargs)
+
+
+def reproduce(device: str, folder: Path) -> None:
+    from compatshim.proof import models, oracle, resumes, tampering
+
+    for mode in oracle.each("zero2", "zero3"):
+        resumes.deepspeed_resume(device, folder / mode, mode).require()
+    engine = resumes.adam_engine(1, models.mlp())
+    engine.save_checkpoint(str(folder / "foreign"), client_state={"object": tampering.Foreign()})
+    with oracle.stopped("Weights only load failed", "Foreign"):
+        engine.load_checkpoint(str(folder / "foreign"))

@@ -1,0 +1,49 @@
+"""From torch 2.6, `torch.load` refuses NumPy's values unless they are allowed by name.
+
+Trainer's RNG file holds a NumPy array, which it allows only from 4.47, and only under the name that the installed NumPy
+uses: a checkpoint written with NumPy 1 is refused under NumPy 2. A rate that NumPy computed is refused on any release.
+Arrays and scalars of numbers are allowed while those files load. Every other object is still refused.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from compatshim.patch import Editor, Original, Patch
+
+from .._unpickling import numpy_allowed
+
+PATCH = Patch(
+    summary="Resume Trainer checkpoints that hold NumPy numbers, from either NumPy.",
+    kind="crash",
+    when=("transformers>=4.30", "torch>=2.6"),
+    module="transformers.trainer",
+    symptom="Weights only load failed",
+    remedy="Resume with transformers 4.47 or later and the NumPy that wrote the checkpoint.",
+    needs=("accelerate",),
+)
+
+
+def apply(edit: Editor) -> None:
+    edit.wrap("Trainer._load_rng_state", allow_numpy)
+    edit.wrap("Trainer._load_optimizer_and_scheduler", allow_numpy)
+
+
+def allow_numpy(original: Original, *args: Any, **kwargs: Any) -> Any:
+    with numpy_allowed():
+        return original(*args, **kwargs)
+
+
+def reproduce(device: str, folder: Path) -> None:
+    import numpy
+    import torch
+
+    from compatshim.proof import oracle, resumes, tampering
+
+    allowed = set(torch.serialization.get_safe_globals())
+    settings: dict[str, Any] = {"stops": [1], "max_steps": 2, "learning_rate": numpy.float64(0.01)}
+    resumes.trainer_resume(device, folder, tamper=tampering.as_the_other_numpy, **settings).require()
+    with oracle.stopped("Weights only load failed"):
+        resumes.trainer_resume(device, folder, tamper=lambda at: tampering.add_object(at / "rng_state.pth"), **settings)
+    assert set(torch.serialization.get_safe_globals()) == allowed, "the allow-list outlived the load"
