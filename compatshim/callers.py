@@ -19,6 +19,7 @@ from compatshim.trigger import LIBRARIES
 
 NOT_THE_SCRIPT = (*LIBRARIES, "copy", "dataclasses", "diffusers", "inspect", "transformers_modules")
 FORWARDERS = ("__get__", "__set__", "__getattr__", "__getattribute__", "__setattr__", "find_spec")
+PLAIN = ("IMPORT", "LOAD_", "STORE_")  # the operations behind `import x` and `x.y`, as against a call of getattr
 LOOKUP_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError"}
 ANY_ERROR = {"Exception", "BaseException", "None"}  # a bare `except` has None for a type
 
@@ -42,6 +43,8 @@ def of_name() -> Use:
     """Call this below a `__getattr__`, a descriptor or a finder."""
     frame = _caller()
     operation = _operation(frame.f_code, frame.f_lasti)
+    if _package(frame) in LIBRARIES and not operation.startswith(PLAIN):
+        return Use(by_script=False, probing=True)  # the libraries probe often, and their files are long
     probing = _probes_for_name(frame.f_code, frame.f_lineno, operation)
     return Use(_in_script(frame), probing, operation.startswith("IMPORT"))
 
@@ -61,6 +64,11 @@ def package() -> str:
     return str(_caller().f_globals.get("__name__")).partition(".")[0]
 
 
+def package() -> str:
+    """The top-level package of the caller."""
+    return _package(_caller())
+
+
 def _caller() -> FrameType:
     frame = sys._getframe()
     while frame.f_back and not _forwards(frame):
@@ -78,7 +86,11 @@ def _forwards(frame: FrameType) -> bool:
 
 
 def _in_script(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in NOT_THE_SCRIPT
+    return _package(frame) not in NOT_THE_SCRIPT
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _operation(code: CodeType, offset: int) -> str:
@@ -88,7 +100,7 @@ def _operation(code: CodeType, offset: int) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _probes_for_name(code: CodeType, line: int, operation: str) -> bool:
-    plain = operation.startswith(("IMPORT", "LOAD_", "STORE_"))
+    plain = operation.startswith(PLAIN)
     nodes = list(_enclosing(code.co_filename, line))
     if not nodes:  # no source, as with `python -c`
         names = set(code.co_names)

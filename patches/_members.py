@@ -15,7 +15,7 @@ class Restored:
         self.name, self.member, self.last_release = name, member, last_release
 
     def __get__(self, instance: object, owner: type) -> Any:
-        if not _compiling() and not callers.of_name().admit(self.name, self.last_release):
+        if not compiling() and not callers.of_name().admit(self.name, self.last_release):
             raise AttributeError(f"'{owner.__name__}' object has no attribute '{self.name.rpartition('.')[2]}'")
         return self.member.__get__(instance, owner)
 
@@ -32,7 +32,7 @@ def restore_members(edit: Editor, cls: str, last_release: str, members: Mapping[
         edit.add(f"{cls}.{name}", kind(f"{cls}.{name}", member, last_release))
 
 
-def _compiling() -> bool:
+def compiling() -> bool:
     """torch.compile can't trace a look at the stack."""
     compiler = sys.modules.get("torch.compiler")
     return hasattr(compiler, "is_compiling") and bool(compiler and compiler.is_compiling())

@@ -87,7 +87,8 @@ def settle_the_defaults(original: Original, config: Any) -> None:
         if NO_CHECKPOINTING.wanted:
             NO_CHECKPOINTING.announce()
     original(config)
-    _unasked[id(config)] = (weakref.ref(config, lambda _, key=id(config): _unasked.pop(key, None)), unasked)
+    key = id(config)
+    _unasked[key] = (weakref.ref(config, lambda _: _unasked.pop(key, None)), unasked)
 
 
 def note_the_choice(original: Original, config: Any, name: str, value: object) -> None:

@@ -45,10 +45,9 @@ def choose_the_collator(original: Original, trainer: Any, /, *args: Any, **kwarg
         original(trainer, **call)
     packed_with_labels = trainer.args.packing and not era.declared("trl>=0.15")
     if call.get("data_collator") is None and not era.declared("trl>=0.16") and not packed_with_labels:
-        if "labels" not in columns(trainer.train_dataset) or not trainer.args.packing:
-            collator = importlib.import_module("transformers").DataCollatorForLanguageModeling
-            trainer.data_collator = collator(trainer.processing_class, mlm=False)
-            importlib.import_module("transformers").Trainer._set_signature_columns_if_needed(trainer)
+        transformers = importlib.import_module("transformers")
+        trainer.data_collator = transformers.DataCollatorForLanguageModeling(trainer.processing_class, mlm=False)
+        transformers.Trainer._set_signature_columns_if_needed(trainer)
 
 
 def prepare_the_old_way(

@@ -102,10 +102,10 @@ def formatted(formatter: Any, column: str, dataset: Any) -> Any:
 
 def leave_the_labels_to_the_collator(original: Original, trainer: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
     prepared = original(trainer, dataset, *args, **kwargs)
-    if vars(trainer).get("_has_its_own_collator") and not trainer.completion_only_loss:
-        if "labels" in columns(prepared) and "labels" not in columns(dataset) and not args[2]:
-            prepared = prepared.remove_columns("labels")
-    return prepared
+    packing = args[2] if len(args) > 2 else kwargs.get("packing")
+    if not vars(trainer).get("_has_its_own_collator") or packing or getattr(trainer, "completion_only_loss", False):
+        return prepared
+    return prepared.remove_columns([*{"labels"} & {*columns(prepared)} - {*columns(dataset)}])
 
 
 def needs_its_own_forward(call: dict[str, Any]) -> bool:

@@ -19,7 +19,7 @@ from compatshim.patch import Editor, Original, Patch
 from .._fields import old_fields
 from .._removed import is_gone, last_releases
 from ._calls import by_name
-from ._old_fields import KEYWORDS, ON_THE_TRAINER, TO_THE_CONFIG, TOKENIZER
+from ._old_fields import KEYWORDS, ON_THE_TRAINER, TO_THE_CONFIG
 from ._preference_rows import PROMPT_SIDE
 
 PATCH = Patch(
@@ -66,7 +66,8 @@ def take_old_keywords(name: str, original: Original, trainer: Any, /, *args: Any
         call["args"] = as_config(call.get("args"), config_class)
     for keyword, value in settings.items():
         set_on(call["args"], keyword, value)
-    call.update({"processing_class": value for keyword, value in old.items() if KEYWORDS[name][keyword] is TOKENIZER})
+    if "tokenizer" in old:
+        call["processing_class"] = old["tokenizer"]
     use_todays_dtype_key(getattr(call.get("args"), "model_init_kwargs", None))
     original(trainer, **call)
     vars(trainer).update(

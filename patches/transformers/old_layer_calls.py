@@ -1,0 +1,143 @@
+"""Decoder layers now need `position_embeddings`, take the cache under another name, and return a bare tensor.
+
+A hand-written loop over the layers crashes, or worse: its `past_key_value=` is swallowed, and `outputs[0]` is the
+first row of the batch. A call in the old form gets its position embeddings computed, its cache used, and a tuple.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compatshim import callers, era
+from compatshim.patch import Editor, Original, Patch
+
+from .._members import compiling
+from ._model_code import namespace
+
+PATCH = Patch(
+    summary="Call a decoder layer as in transformers 4, and get a tuple.",
+    kind="crash",
+    when=("transformers>=4.54",),
+    module="transformers.modeling_layers",
+    symptom=("cannot unpack non-iterable NoneType", "positional arguments"),
+    remedy="Pass position_embeddings=model.rotary_emb(x, position_ids) and the cache by its new name; drop the [0].",
+)
+
+OLD_ORDER = "hidden_states attention_mask position_ids past_key_value output_attentions use_cache cache_position"
+ROTATION = "position_embeddings"
+_tables: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def apply(edit: Editor) -> None:
+    edit.wrap("GradientCheckpointingLayer.__call__", call_in_either_form)
+
+
+def call_in_either_form(original: Original, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    rotated = ROTATION in kwargs or any(isinstance(value, tuple) for value in args[1:3])
+    if rotated and "past_key_value" not in kwargs and not era.is_old():
+        return original(layer, *args, **kwargs)
+    if compiling() or not is_a_rotary_decoder(type(layer)) or callers.package() == "transformers":
+        return original(layer, *args, **kwargs)
+    by_position = len(args) > 5 and isinstance(args[4], (bool, type(None))) and not isinstance(args[5], tuple)
+    rotated = rotated or any(isinstance(value, tuple) for value in args[5:])
+    told_old = "past_key_value" in kwargs and "output_attentions" in kwargs
+    in_todays_order = any(isinstance(value, tuple) for value in args[1:3])
+    if in_todays_order or (rotated and not (by_position or told_old or era.predates("transformers<4.54"))):
+        if "past_key_value" in kwargs:
+            kwargs[cache_name(type(layer))] = kwargs.pop("past_key_value")
+        return original(layer, *args, **kwargs)
+    return call_the_old_way(original, layer, {**dict(zip([*OLD_ORDER.split(), ROTATION], args)), **kwargs})
+
+
+def call_the_old_way(original: Original, layer: Any, call: dict[str, Any]) -> tuple[Any, ...]:
+    hidden, index = call.pop("hidden_states"), getattr(layer.self_attn, "layer_idx", 0)
+    past = next(
+        (found for name in ("past_key_value", "past_key_values") if (found := call.pop(name, None)) is not None), None
+    )
+    in_pairs = isinstance(past, (tuple, list)) or (past is None and call.get("use_cache"))  # as until 4.35
+    cache = as_cache(past, index) if in_pairs else past
+    seen = 0 if cache is None else cache.get_seq_length(index)
+    if call.get("position_ids") is None:
+        call["position_ids"] = torch.arange(seen, seen + hidden.shape[1], device=hidden.device)[None]
+    if call.get(ROTATION) is None:
+        call[ROTATION] = rotary_table(layer).to(hidden.device)(hidden, call["position_ids"])
+    if (
+        call.get("attention_mask") is not None
+        and call["attention_mask"].dim() == 4
+        and not getattr(cache, "is_compileable", False)
+    ):
+        call["attention_mask"] = call["attention_mask"][..., : seen + hidden.shape[1]]
+    attentions: list[Any] = []
+    wanted = call.pop("output_attentions", False)
+    handle = layer.self_attn.register_forward_hook(lambda *seen: attentions.append(seen[2][1])) if wanted else None
+    call.pop("padding_mask", None)
+    try:
+        output = original(layer, hidden, **call, **{cache_name(type(layer)): cache})
+    finally:
+        if handle:
+            handle.remove()
+    present = (cache.layers[index].keys, cache.layers[index].values) if in_pairs and cache.layers[index:] else past
+    return (
+        output[0] if isinstance(output, tuple) else output,
+        *attentions,
+        *([present] if call.get("use_cache") else []),
+    )
+
+
+def as_cache(pair: Any, index: int) -> Any:
+    from transformers import DynamicCache
+
+    cache = DynamicCache()
+    if pair is not None:
+        cache.update(*pair, index)
+    return cache
+
+
+@functools.cache
+def is_a_rotary_decoder(cls: type[Any]) -> bool:
+    if not cls.forward.__module__.startswith("transformers.") or not cls.__name__.endswith("DecoderLayer"):
+        return False
+    return ROTATION in inspect.signature(cls.forward).parameters and rotary_class(cls) is not None
+
+
+@functools.cache
+def cache_name(cls: type[Any]) -> str:
+    parameters = inspect.signature(cls.forward).parameters
+    return next(name for name in ("cache", "past_key_values", "past_key_value") if name in parameters)
+
+
+def rotary_class(cls: type) -> Any:
+    library_class = next(base for base in cls.__mro__ if base.__module__.startswith("transformers.models."))
+    return namespace(library_class).get(library_class.__name__.replace("DecoderLayer", "RotaryEmbedding"))
+
+
+def rotary_table(layer: Any) -> Any:
+    """Each layer's attention once had its own."""
+    if layer not in _tables:
+        _tables[layer] = rotary_class(type(layer))(layer.self_attn.config)
+    return _tables[layer]
+
+
+def reproduce(device: str, folder: Path) -> None:
+    from transformers import DynamicCache
+
+    from compatshim.proof import models
+
+    model, rows = models.llama(attn_implementation="eager").model.to(device), models.tokens(3).to(device)
+    places, cache = torch.arange(8, device=device)[None], DynamicCache()
+    mask = torch.full((8, 8), -1e9, device=device).triu(1).expand(3, 1, 8, 8)
+    first, second = model.layers
+    hidden, pair = first(model.embed_tokens(rows[:, :5]), attention_mask=mask[..., :5, :], use_cache=True)
+    early, attention, _ = second(hidden, mask[..., :5, :], places[:, :5], cache, True, True, places[0, :5])
+    later = {"attention_mask": mask[..., 5:, :], "position_ids": places[:, 5:]}
+    hidden = first(model.embed_tokens(rows[:, 5:]), past_key_value=pair, **later)[0]
+    later[ROTATION] = model.rotary_emb(hidden, places[:, 5:])
+    late = second(hidden, past_key_value=cache, output_attentions=False, **later)[0]
+    assert torch.allclose(model.norm(torch.cat([early, late], 1)), model(rows).last_hidden_state, atol=1e-4)
+    assert attention.shape == (3, 2, 5, 5)

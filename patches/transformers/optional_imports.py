@@ -1,0 +1,67 @@
+"""Before it loads a model's own code, transformers imports every package that the file names, even inside a function.
+
+An add-on that only one unused method needs, and that is itself too old to import, stops the load. Such an import now
+waits for its function. A package that isn't installed is still reported at once.
+"""
+
+from __future__ import annotations
+
+import ast
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from compatshim.patch import Editor, Original, Patch
+
+PATCH = Patch(
+    summary="Leave an import inside a function of a model's own code until the function runs.",
+    kind="crash",
+    when=("transformers>=4.33",),
+    module="transformers.dynamic_module_utils",
+    symptom=("cannot import name 'long_gone'", "requires the following packages"),
+    remedy="Put the import in a try block, or upgrade the add-on.",
+)
+
+
+def apply(edit: Editor) -> None:
+    edit.wrap("get_imports", leave_out_those_in_functions)
+
+
+def leave_out_those_in_functions(original: Original, filename: Any) -> list[str]:
+    named = original(filename)
+    at_the_top = set(run_at_import(ast.parse(Path(filename).read_bytes())))
+    return [name for name in named if name in at_the_top or not is_installed(name)]
+
+
+def run_at_import(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.Import):
+        yield from (alias.name.partition(".")[0] for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        yield (node.module or "").partition(".")[0]
+    elif not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+        for child in ast.iter_child_nodes(node):
+            yield from run_at_import(child)
+
+
+def is_installed(name: str) -> bool:
+    try:
+        return importlib.util.find_spec(name) is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def reproduce(device: str, folder: Path) -> None:
+    import sys
+
+    from transformers.dynamic_module_utils import check_imports
+
+    from compatshim.proof import oracle
+
+    sys.path.append(str(folder))
+    (folder / "stale_add_on.py").write_text("from json import long_gone\n")
+    (folder / "model.py").write_text("import json\n\ndef stream():\n    import stale_add_on\n")
+    assert check_imports(folder / "model.py") == []
+    (folder / "model.py").write_text("def stream():\n    import never_installed\n")
+    with oracle.stopped("never_installed"):
+        check_imports(folder / "model.py")
