@@ -17,6 +17,7 @@ from compatshim.proof.training import ACCUMULATION, MICRO_BATCH, Batch, OrderedT
 from compatshim.versions import holds
 
 EPOCHS = 2
+HALF_PRECISION_TOLERANCE = 0.05  # bfloat16 rounds the weights by up to 3% of this update
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -101,3 +102,21 @@ def deepspeed_loop(device: str, folder: Path, mode: str = "zero2", **config: Any
         engine.backward(engine(input_ids=own, labels=own).loss)
         engine.step()
     return training.compare(engine, right)
+
+
+def offloaded_loop(device: str, folder: Path, mode: str = "zero2") -> Measurement:
+    offload = {"offload_optimizer": {"device": "cpu"}}
+    return deepspeed_loop(device, folder, mode, zero=offload, zero_force_ds_cpu_optimizer=False)
+
+
+def half_precision_loop(device: str, folder: Path, mode: str = "zero0", half: str = "bf16", **config: Any) -> Measurement:
+    setups.start_afresh()
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}[half]
+    rows = models.features(3, ACCUMULATION, training.ranks() * MICRO_BATCH).to(dtype)
+    right = oracle.plain_loop(models.mlp().to(dtype).float(), rows.float(), models.square_loss)
+    config[half] = {"enabled": True, **({"initial_scale_power": 8} if half == "fp16" else {})}
+    engine = setups.engine_for(models.mlp(), int(mode[-1]), gradient_accumulation_steps=ACCUMULATION, **config)
+    for batch in rows.flatten(0, 1):
+        engine.backward(models.square_loss(engine, setups.own_share(batch, device)))
+        engine.step()
+    return training.compare(engine, right, HALF_PRECISION_TOLERANCE)

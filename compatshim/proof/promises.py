@@ -22,6 +22,7 @@ from compatshim.proof.measurement import Measurement
 ORDER = "COMPATSHIM_CHECK"  # what to run and where the results go, as JSON
 GROUPS = {"1 process": 0, "DDP": 2, "ZeRO": 2}  # with the number of ranks
 TRAINER = ("transformers", "accelerate")
+FLOAT32_SUMS = {"grad_accum_dtype": "fp32"}
 ZERO = ("deepspeed", "accelerate>=0.29")  # an earlier accelerate can't be made to start DeepSpeed on CPUs
 
 
@@ -29,7 +30,7 @@ ZERO = ("deepspeed", "accelerate>=0.29")  # an earlier accelerate can't be made 
 class Scenario:
     promise: str
     title: str
-    mode: str  # single, ddp, zero1, zero2 or zero3
+    mode: str  # single, ddp, or zero0 to zero3
     function: str  # "module.function" in compatshim.proof; for a loss, the title names it
     needs: tuple[str, ...] = TRAINER
     options: dict[str, Any] = field(default_factory=dict)
@@ -76,6 +77,9 @@ SCENARIOS = [
     *_each("update", "checkpointed LoRA", "single ddp zero2 zero3", "loops.checkpointed_lora", "peft"),
     *_each("update", "Accelerate loop", "ddp zero1 zero2", "loops.accelerate_loop"),
     *_each("update", "DeepSpeed loop", "zero1 zero2 zero3", "loops.deepspeed_loop"),
+    *_each("update", "offloaded DeepSpeed loop", "zero2", "loops.offloaded_loop"),
+    *_each("update", "bfloat16 DeepSpeed loop", "zero0", "loops.half_precision_loop"),
+    *_each("update", "bfloat16 DeepSpeed loop", "zero1", "loops.half_precision_loop", data_types=FLOAT32_SUMS),
     *_each("resume", "Trainer", "single ddp zero2", "resumes.trainer_resume"),
     *_each("resume", "uneven epochs", "single", "resumes.uneven_resume"),
     *_each(
@@ -84,7 +88,7 @@ SCENARIOS = [
         "single",
         "resumes.trainer_resume",
         "transformers>=4.36",
-        model="small_mixtral",
+        model="loaded_mixtral",
         stops=[1],
         max_steps=2,
     ),

@@ -1,4 +1,4 @@
-"""Runs that stop and resume, each against the uninterrupted run. Adam, a schedule, dropout and a shuffle all take part."""
+"""Runs that stop and resume, each against the uninterrupted run. Adam, a schedule, noise and a shuffle take part."""
 
 from __future__ import annotations
 
@@ -34,15 +34,20 @@ def noisy_llama() -> nn.Module:
 
 
 def small_mixtral(**config: Any) -> nn.Module:
-    """Loaded from disk, as a downloaded model is."""
     from transformers import MixtralConfig, MixtralForCausalLM
 
     torch.manual_seed(0)
     sizes = {"vocab_size": models.VOCABULARY, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 8, "use_cache": False}
+    return MixtralForCausalLM(MixtralConfig(**{**sizes, **heads, "num_local_experts": 3, **config}))
+
+
+def loaded_mixtral(**config: Any) -> nn.Module:
+    """Loaded from disk, as a downloaded model is."""
+    model = small_mixtral(**config)
     with tempfile.TemporaryDirectory() as saved:
-        MixtralForCausalLM(MixtralConfig(**{**sizes, **heads, "num_local_experts": 3, **config})).save_pretrained(saved)
-        return MixtralForCausalLM.from_pretrained(saved)
+        model.save_pretrained(saved)
+        return type(model).from_pretrained(saved)
 
 
 def small_llava() -> nn.Module:

@@ -13,19 +13,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from compatshim.patch import Editor, Original, Patch, announcer
-from compatshim.versions import holds
 
 from .._shadow import shadowed
 from ._loss_code import COUNT
-from ._loss_kind import LossKind, running
-from ._watched_count import Use, Watch, WatchedCount
+from ._loss_run import Run, Step, running
+from ._watched_count import Use, WatchedCount
 
 PATCH = Patch(
     summary="Weigh each micro-batch's loss once, whatever computes it.",
@@ -41,31 +39,6 @@ PATCH = Patch(
 say = announcer(__name__)
 
 
-@dataclass
-class Step:
-    """One micro-batch, from `training_step` to backward."""
-
-    watch: Watch
-    count: Any
-    in_stock_step: bool = False
-    made_up_for_ranks: bool = False
-    computed: Any = None  # what compute_loss gave the stock step
-    corrected: Any = None
-
-
-class Run(LossKind):
-    def __init__(self, trainer: Any) -> None:
-        super().__init__(trainer)
-        self.step: Step | None = None
-        self.window = 0
-        self.compared: set[int] = set()
-        self.expects_a_divider = holds("transformers<4.46.2")  # it multiplies by the accumulation first
-
-    def micro_batches(self) -> int:
-        known = self.window or getattr(self.trainer, "current_gradient_accumulation_steps", 0)
-        return int(known or self.trainer.args.gradient_accumulation_steps)
-
-
 def apply(edit: Editor) -> None:
     edit.wrap("Trainer._inner_training_loop", follow_the_run)
     edit.wrap("Trainer.get_batch_samples", note_the_window)
@@ -76,7 +49,7 @@ def apply(edit: Editor) -> None:
 
 def run_of(trainer: Any) -> Run | None:
     run = running.get(trainer.accelerator)
-    return run if isinstance(run, Run) and run.trainer is trainer else None
+    return run if run is not None and run.trainer is trainer else None
 
 
 def follow_the_run(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ from compatshim.patch import Editor, Original, Patch
 
 from .._shadow import shadowed
 from ._loss_code import COUNT, takes_count_by_name, takes_count_by_position
-from ._loss_kind import running
+from ._loss_run import running
 
 PATCH = Patch(
     summary="Run compute_loss and training_step overrides that predate num_items_in_batch.",

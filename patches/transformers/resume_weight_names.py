@@ -1,9 +1,9 @@
 """Trainer saves weights under the names of the model's hub files, and resumes by the names in memory.
 
 What doesn't match keeps its starting value, with only a warning: the experts of a mixture-of-experts model from 5.0,
-and most of a vision-language model from 4.52. So do blocks that are compiled in only one of the two runs. The best model
-is loaded in the same way. The weights are converted as `from_pretrained` would, and a checkpoint that leaves trainable
-weights unfilled while it holds others is refused.
+and most of a vision-language model from 4.52. So do blocks that are compiled in only one of the two runs. The best
+model is loaded in the same way. The weights are converted as `from_pretrained` would, and a checkpoint that leaves
+trainable weights unfilled while it holds others is refused.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from ._saved_names import Loader, uncompiled
 PATCH = Patch(
     summary="Restore experts and other renamed weights on resume and for the best model.",
     kind="silent",
-    when=("transformers>=4.31", "torch"),
+    when=("transformers>=4.31", "torch>=2.0"),
     module="transformers.trainer",
     symptom=("times the uninterrupted run's", "went on without an error"),
     remedy="Load the checkpoint with from_pretrained, and resume with that model.",
@@ -69,8 +69,8 @@ def load_all(trainer: Any, folder: str, load: Original) -> Any:
         lost = [key for key in missing if getattr(loader.own.get(key), "requires_grad", False)]
         if lost and unplaced:
             raise RuntimeError(
-                f"compatshim: {weights_in(folder)} is not of this model: it lacks {len(lost)} trainable weights, such as "
-                f"{uncompiled(lost[0])}, and holds {len(unplaced)} others, such as {unplaced[0]}."
+                f"compatshim: {weights_in(folder)} is not of this model: it lacks {len(lost)} trainable weights, "
+                f"such as {uncompiled(lost[0])}, and holds {len(unplaced)} others, such as {unplaced[0]}."
             )
         if filled:
             say(f"{len(filled)} weights are saved under other names, which Trainer would skip; they are now loaded.")
@@ -88,7 +88,7 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.versions import holds
 
     def many_experts() -> Any:
-        return resumes.small_mixtral(num_local_experts=11)  # by name, expert 10 comes before expert 2
+        return resumes.loaded_mixtral(num_local_experts=11)  # by name, expert 10 comes before expert 2
 
     def in_shards(checkpoint: Path) -> None:
         model = type(many_experts()).from_pretrained(checkpoint)

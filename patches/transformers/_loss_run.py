@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,23 +14,43 @@ from compatshim.versions import holds
 from . import _loss_code
 from ._watched_count import Use, Watch
 
-running: dict[Any, LossKind] = {}  # by accelerator
+running: dict[Any, Run] = {}  # by accelerator
 
 
-class LossKind:
+@dataclass
+class Step:
+    """One micro-batch, from `training_step` to backward."""
+
+    watch: Watch
+    count: Any
+    in_stock_step: bool = False
+    made_up_for_ranks: bool = False
+    computed: Any = None  # what compute_loss gave the stock step
+    corrected: Any = None
+
+
+class Run:
     """What is known of one Trainer's loss. Each fact is found once, when it is first needed."""
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.compute_loss, self.training_step = trainer.compute_loss, trainer.training_step
-        self.loss_function = trainer.compute_loss_func
+        self.loss_function = getattr(trainer, "compute_loss_func", None)
         self.known_use = Use.NONE
+        self.step: Step | None = None
+        self.window = 0
+        self.compared: set[int] = set()
+        self.expects_a_divider = holds("transformers<4.46.2")  # it multiplies by the accumulation first
+
+    def micro_batches(self) -> int:
+        known = self.window or getattr(self.trainer, "current_gradient_accumulation_steps", 0)
+        return int(known or self.trainer.args.gradient_accumulation_steps)
 
     def watch(self, count: Any, model: Any) -> tuple[Any, Watch]:
         """The count to hand on, and what will have been done with it. A loss that uses it is watched only once."""
         if count is None:
             return count, Watch()
-        if self.known_use or not isinstance(count, (int, torch.Tensor)):
+        if self.known_use or self._splits_rows or not isinstance(count, (int, torch.Tensor)):
             return count, Watch(self.known_use or Use.UNKNOWN)
         if not self._watchable(model):
             return count, Watch(Use.NONE if self._code_ignores_count else Use.UNKNOWN)
@@ -89,6 +110,12 @@ class LossKind:
         return count is not None and bool(self.trainer.model_accepts_loss_kwargs or self.loss_function)
 
     @functools.cached_property
+    def _splits_rows(self) -> bool:
+        """Sequence and context parallelism reduce the loss in ways of their own."""
+        parallelism = getattr(self.trainer.accelerator, "parallelism_config", None)
+        return any(getattr(parallelism, size, 1) > 1 for size in ("sp_size", "cp_size"))
+
+    @functools.cached_property
     def _since_4_49(self) -> bool:
         return holds("transformers>=4.49")
 
@@ -97,7 +124,7 @@ class LossKind:
         return int(self.trainer.args.gradient_accumulation_steps)
 
     @functools.cached_property
-    def _model(self) -> Any:
+    def model(self) -> Any:
         model = self.trainer.model
         while inner := model._modules.get("_orig_mod") or model._modules.get("_fsdp_wrapped_module"):
             model = inner
@@ -108,7 +135,7 @@ class LossKind:
         of_trainer = [self.compute_loss, self.training_step, self.loss_function]
         return [
             *_loss_code.own_functions(self.trainer, filter(None, of_trainer)),
-            *_loss_code.own_functions(self._model, [type(self._model).forward]),
+            *_loss_code.own_functions(self.model, [type(self.model).forward]),
         ]
 
     def _watchable(self, model: Any) -> bool:
@@ -125,9 +152,7 @@ class LossKind:
             return _loss_code.never_reads_count(self.loss_function)
         if self.trainer.label_smoother is not None:
             return _loss_code.COUNT not in inspect.signature(self.trainer.label_smoother).parameters
-        return _loss_code.never_reads_count(type(self._model).forward) or _loss_code.stock_head_ignores_count(
-            self._model
-        )
+        return _loss_code.never_reads_count(type(self.model).forward) or _loss_code.stock_head_ignores_count(self.model)
 
 
 def _is_compiled(module: Any) -> bool:
