@@ -109,7 +109,9 @@ def offloaded_loop(device: str, folder: Path, mode: str = "zero2") -> Measuremen
     return deepspeed_loop(device, folder, mode, zero=offload, zero_force_ds_cpu_optimizer=False)
 
 
-def half_precision_loop(device: str, folder: Path, mode: str = "zero0", half: str = "bf16", **config: Any) -> Measurement:
+def half_precision_loop(
+    device: str, folder: Path, mode: str = "zero0", half: str = "bf16", **config: Any
+) -> Measurement:
     setups.start_afresh()
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}[half]
     rows = models.features(3, ACCUMULATION, training.ranks() * MICRO_BATCH).to(dtype)

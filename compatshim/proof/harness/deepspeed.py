@@ -23,7 +23,10 @@ def install() -> None:
     editor("deepspeed.accelerator.cpu_accelerator").wrap(
         "CPU_Accelerator.communication_backend_name", lambda *_: "gloo"
     )
-    editor("accelerate.state").wrap("PartialState._prepare_backend", _join_the_group)
+    if holds("accelerate>=0.29"):
+        editor("accelerate.state").wrap("PartialState._prepare_backend", _join_the_group)
+    else:
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
     backend = editor("deepspeed.comm.torch")
     if backend.has("build_shm_op"):
         backend.wrap("build_shm_op", lambda _: None)  # C++ that only inference uses
@@ -52,10 +55,15 @@ def _join_the_group(original: Original, *args: Any, **kwargs: Any) -> tuple[str,
 
 def _finish_at_once(original: Original, *args: Any, **kwargs: Any) -> Any:
     """ZeRO-3 waits only for the last of its gathers, because NCCL finishes them in order. gloo doesn't."""
-    work = original(*args, **kwargs)
+    work = original(*map(_detached, args), **{name: _detached(value) for name, value in kwargs.items()})
     if work is not None:
         work.wait()
     return work
+
+
+def _detached(value: Any) -> Any:
+    """gloo copies into views of the output, which autograd forbids for one that needs a gradient. NCCL doesn't."""
+    return value.detach() if isinstance(value, torch.Tensor) else value
 
 
 def _group_by_dtype(original: Original, tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
