@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import importlib
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+
+from compatshim.versions import holds
+
+from ._shadow import shadowed
 
 NUMBERS = "?bBhHiIlLqQefd"  # NumPy's codes for booleans, integers and floats; objects stay refused
 DEEPSPEED_RECORDS = {
@@ -23,9 +28,14 @@ def numpy_allowed(also: Iterable[type] = ()) -> contextlib.AbstractContextManage
 
     rebuilders = {"_reconstruct": numpy.zeros(0).__reduce__()[0], "scalar": numpy.float64(0).__reduce__()[0]}
     classes = {numpy.ndarray, numpy.dtype, *(type(numpy.dtype(code)) for code in NUMBERS), *also}
-    entries = {(cls, f"{cls.__module__}.{cls.__qualname__}") for cls in classes}
+    named = {f"{cls.__module__}.{cls.__qualname__}": cls for cls in classes}
     for package in ("numpy.core", "numpy._core"):  # NumPy 1 and 2
-        entries |= {(function, f"{package}.multiarray.{name}") for name, function in rebuilders.items()}
+        named.update({f"{package}.multiarray.{name}": function for name, function in rebuilders.items()})
+    if holds("torch<2.6"):  # its list takes no names, and it doesn't know how pickle spells bytes
+        unpickler = torch._weights_only_unpickler
+        listed = unpickler._get_user_allowed_globals
+        return shadowed(unpickler, listed.__name__, lambda: {**named, "_codecs.encode": codecs.encode, **listed()})
+    entries = {(value, name) for name, value in named.items()}
     new = entries.difference(torch.serialization.get_safe_globals())  # leaving the scope removes what it was given
     scope: contextlib.AbstractContextManager[Any] = torch.serialization.safe_globals(list(new))
     return scope

@@ -1,8 +1,8 @@
-"""From torch 2.6, `torch.load` refuses NumPy's values unless they are allowed by name, and the RNG file holds some.
+"""From torch 2.6 or accelerate 1.1, a load refuses NumPy's values unless they are allowed by name.
 
-`load_state` swallows that error, and goes on with generators that are not restored: up to accelerate 1.0, and on any
-release if the other major version of NumPy wrote the file. A rate that NumPy computed is refused too. Arrays and scalars
-of numbers are allowed while the state loads. Every other object is still refused.
+The RNG file holds some. `load_state` swallows the error, and goes on with generators that are not restored: up to
+accelerate 1.0, and on any release if the other major version of NumPy wrote the file. A rate that NumPy computed is
+refused too. Arrays and scalars of numbers are allowed while the state loads. Every other object is still refused.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from .._unpickling import numpy_allowed
 PATCH = Patch(
     summary="Restore the generators in load_state, from either NumPy.",
     kind="silent",
-    when=("accelerate>=0.21", "torch>=2.6"),
+    when=("accelerate>=0.21", "torch>=2.4", "torch>=2.6 or accelerate>=1.1"),
     module="accelerate.checkpointing",
     symptom=("times the uninterrupted run's", "Weights only load failed", "KeyError: 'step'"),
     remedy="Resume with accelerate 1.1 or later and the NumPy that wrote the state.",

@@ -1,5 +1,5 @@
 """A truncated shard ends `load_checkpoint` with an error that names no file. A checkpoint of another number of ranks
-ends it with no word of the way out, and under ZeRO-3 on some ranks only.
+ends it with no word of the way out.
 """
 
 from __future__ import annotations
@@ -33,14 +33,11 @@ def name_the_cause(original: Original, engine: Any, *args: Any, **kwargs: Any) -
     from deepspeed.runtime.zero.utils import ZeRORuntimeException
 
     arguments = _shards.bound(original, engine, *args, **kwargs).arguments
-    found = _shards.mismatch(engine, arguments)
-    # With fewer shards in sight, the others may be on other nodes' disks, so only DeepSpeed can tell.
-    if found is not None and found.saved > found.running:
-        raise ZeRORuntimeException(way_out(found))
     try:
         with _bad_files.named(arguments["load_dir"]):
             return original(engine, *args, **kwargs)
     except (ZeRORuntimeException, AssertionError) as error:
+        found = _shards.mismatch(engine, arguments)
         if found is None:
             raise
         raise ZeRORuntimeException(way_out(found)) from error
@@ -57,6 +54,8 @@ def way_out(found: _shards.Mismatch) -> str:
 def reproduce(device: str, folder: Path) -> None:
     import shutil
 
+    import torch
+
     from compatshim.proof import models, oracle, resumes, tampering
 
     engine = resumes.adam_engine(2, models.mlp())
@@ -65,5 +64,7 @@ def reproduce(device: str, folder: Path) -> None:
     for path in sorted((folder / "tag").glob("*.pt")):
         tampering.require_named(path, tampering.truncate, lambda: engine.load_checkpoint(str(folder)))
     shutil.copy(path, path.with_name(path.name.replace("pp_rank_0", "pp_rank_1")))
+    states = folder / "tag/mp_rank_00_model_states.pt"
+    torch.save({**engine.checkpoint_engine.load(str(states)), "dp_world_size": 2}, states)
     with oracle.stopped("deepspeed.reshard_on_resume"):
         engine.load_checkpoint(str(folder))

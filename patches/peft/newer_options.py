@@ -59,6 +59,8 @@ def read_known_options(original: Original, cls: Any, path_json_file: str, **kwar
     except (ValueError, TypeError) as error:
         raise ValueError(f"compatshim: {path_json_file} is not an adapter's config: {error}") from error
     config_class = PEFT_TYPE_TO_CONFIG_MAPPING.get(str(options.get("peft_type")))
+    if config_class is None and options.get("peft_type"):
+        raise ValueError(refusal(path_json_file, ["peft_type"], options))
     if config_class is None:
         return options
     known = {field.name for field in dataclasses.fields(config_class)}

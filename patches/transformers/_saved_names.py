@@ -23,17 +23,18 @@ def uncompiled(name: str) -> str:
 class Loader:
     def __init__(self, model: Any) -> None:
         self.model = model._modules.get("_orig_mod", model)
-        self.own = model.state_dict(keep_vars=True)
+        named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+        self.own = {name.replace("_checkpoint_wrapped_module.", ""): tensor for name, tensor in named}
         self.targets = {uncompiled(name): tensor for name, tensor in self.own.items()}
-        self.converts = holds("transformers>=5.0") and hasattr(self.model, "base_model_prefix")
+        self.converts = holds("transformers>=5.0") and _is_a(self.model, "PreTrainedModel")
         self.used_to_save = self._conversions(getattr(self.model, "_weight_conversions", None)) if self.converts else []
 
     def loads_as_it_is(self, key: str) -> bool:
-        """A name can stay while its tensor is transposed."""
+        """A name can stay while its tensor is transposed, or pass to another tensor."""
         if key not in self.own:
             return False
         name, pattern = self._rename(uncompiled(key), self.used_to_save)
-        return pattern is None or name not in self.targets
+        return name not in self.targets or (pattern is None and name == uncompiled(key))
 
     def load(self, saved: Tensors) -> tuple[list[torch.Tensor], list[str]]:
         """Copy in place, since an optimizer may hold the parameters. Returns those filled, and the keys left over."""
@@ -98,7 +99,11 @@ class Loader:
 
 
 def _is_converter(conversion: Any) -> bool:
-    return any(cls.__name__ == "WeightConverter" for cls in type(conversion).__mro__)
+    return _is_a(conversion, "WeightConverter")
+
+
+def _is_a(value: Any, class_name: str) -> bool:
+    return any(cls.__name__ == class_name for cls in type(value).__mro__)
 
 
 def _in_numeric_order(key: str) -> list[str]:

@@ -1,8 +1,8 @@
 """Reentrant gradient checkpointing, the default before 5.0, records a layer only if its input needs a gradient.
 
-Behind frozen embeddings, as with LoRA, none does. Backward then raises an error or, if a head is trainable too, silently
-trains only that. Such a model now uses the other mode. If the script chose the mode, under ZeRO-3, and before 4.35, the
-embeddings' output is made to need a gradient instead.
+Behind frozen embeddings, as with LoRA, none does. Backward then raises an error or, if a head is trainable too,
+silently trains only that. Such a model now uses the other mode. If the script chose the mode, under ZeRO-3, and before
+4.35, the embeddings' output is made to need a gradient instead.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Trainer's count of a causal model's labels includes each row's first, which is never predicted.
 
-That matters only for short rows, so this names `transformers.shifted_label_count` when the loss is 1% or more too small.
+That matters only for short rows, so this names `transformers.shifted_label_count` from an error of 1%.
 """
 
 from __future__ import annotations

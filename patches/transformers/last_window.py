@@ -88,6 +88,8 @@ class Epochs:
         return self.loses_its_place and place > 0 and epoch == self.trainer.state.global_step // self.steps_in_epoch()
 
     def window(self, get_batch_samples: Original, *args: Any, **kwargs: Any) -> Any:
+        if args and not isinstance(args[0], Iterator):  # before 0.12, trl has a method of this name for another job
+            return get_batch_samples(*args, **kwargs)
         if self.first_step is None:
             self.first_step = self.trainer.state.global_step
         batches, count = get_batch_samples(*args, **kwargs)

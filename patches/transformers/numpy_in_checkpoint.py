@@ -1,4 +1,4 @@
-"""From torch 2.6, `torch.load` refuses NumPy's values unless they are allowed by name.
+"""From torch 2.6 or transformers 4.51, a resume refuses NumPy's values unless they are allowed by name.
 
 Trainer's RNG file holds a NumPy array, which it allows only from 4.47, and only under the name that the installed NumPy
 uses: a checkpoint written with NumPy 1 is refused under NumPy 2. A rate that NumPy computed is refused on any release.
@@ -17,7 +17,7 @@ from .._unpickling import numpy_allowed
 PATCH = Patch(
     summary="Resume Trainer checkpoints that hold NumPy numbers, from either NumPy.",
     kind="crash",
-    when=("transformers>=4.30", "torch>=2.6"),
+    when=("transformers>=4.30", "torch>=2.4", "torch>=2.6 or transformers>=4.51"),
     module="transformers.trainer",
     symptom="Weights only load failed",
     remedy="Resume with transformers 4.47 or later and the NumPy that wrote the checkpoint.",

@@ -1,4 +1,4 @@
-"""`trainer_state.json` is written with plain `json`, so a tensor or a NumPy number in the logs ends the run as it saves.
+"""`trainer_state.json` is written with `json`, so a tensor or a NumPy number in the logs ends the run at a save.
 
 DeepSpeed's gradient norm is one on 4.38, and a metric or a value given to `log` can be one on any release.
 """
