@@ -23,7 +23,7 @@ ORDER = "COMPATSHIM_CHECK"  # what to run and where the results go, as JSON
 GROUPS = {"1 process": 0, "DDP": 2, "ZeRO": 2}  # with the number of ranks
 TRAINER = ("transformers", "accelerate")
 FLOAT32_SUMS = {"grad_accum_dtype": "fp32"}
-ZERO = ("deepspeed", "accelerate>=0.29")  # an earlier accelerate can't be made to start DeepSpeed on CPUs
+HAS_FLOAT16 = ("torch>=2.4", "deepspeed>=0.15")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Scenario:
 
     @property
     def refusal(self) -> versions.Refusal | None:
-        return versions.refusal(("torch", *self.needs, *(ZERO if self.group == "ZeRO" else ())))
+        return versions.refusal(("torch", *self.needs, *(["deepspeed"] if self.group == "ZeRO" else [])))
 
     def measure(self, device: str, folder: Path) -> Measurement:
         module_name, function = self.function.split(".")
@@ -80,6 +80,7 @@ SCENARIOS = [
     *_each("update", "offloaded DeepSpeed loop", "zero2", "loops.offloaded_loop"),
     *_each("update", "bfloat16 DeepSpeed loop", "zero0", "loops.half_precision_loop"),
     *_each("update", "bfloat16 DeepSpeed loop", "zero1", "loops.half_precision_loop", data_types=FLOAT32_SUMS),
+    *_each("update", "float16 DeepSpeed loop", "zero0", "loops.half_precision_loop", *HAS_FLOAT16, half="fp16"),
     *_each("resume", "Trainer", "single ddp zero2", "resumes.trainer_resume"),
     *_each("resume", "uneven epochs", "single", "resumes.uneven_resume"),
     *_each(

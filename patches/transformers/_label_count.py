@@ -16,7 +16,7 @@ def before_counting(edit: Editor, see: Callable[[Any, Any], Any]) -> None:
     """`see(trainer, batch)` gives the batch to count. It is called only where a causal loss is counted unshifted."""
 
     def shown(trainer: Any, batch: Any) -> Any:
-        labels = batch.get("labels") if isinstance(batch, Mapping) else None
+        labels: Any = batch.get("labels") if isinstance(batch, Mapping) else None
         return see(trainer, batch) if torch.is_tensor(labels) and labels.dim() > 1 and _overcounts(trainer) else batch
 
     def count_given(original: Original, trainer: Any, batch_samples: list[Any], *args: Any, **kwargs: Any) -> Any:

@@ -2,8 +2,6 @@
 
 From torch 2.10 the schedule then refuses to step. The group is dropped before the schedule is made: cutting the
 schedule's list short instead would give the wrong rate whenever the empty group comes first.
-
-transformers 4.46 to 4.48 and DeepSpeed 0.18.3 keep the crash, because past it they scale accumulated gradients wrongly.
 """
 
 from __future__ import annotations
@@ -16,7 +14,7 @@ from compatshim.patch import Editor, Original, Patch
 PATCH = Patch(
     summary="Let Trainer's schedule step when LoRA trains under DeepSpeed.",
     kind="crash",
-    when=("transformers>=4.30,<4.46 or transformers>=4.49,<5.1", "torch>=2.10", "deepspeed!=0.18.3"),
+    when=("transformers>=4.30,<5.1", "torch>=2.10", "deepspeed"),
     module="transformers.trainer",
     symptom="zip() argument 2 is longer than argument 1",
     remedy="Upgrade to transformers 5.1 or later.",
@@ -42,12 +40,11 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import models, oracle, reentry
     from compatshim.proof.setups import Setup
 
-    setup = Setup("zero2", lora=True)
     rates = [oracle.LEARNING_RATE * (1 - step / reentry.STEPS) for step in range(reentry.STEPS)]
-    right = oracle.plain_loop(setup.model(), reentry.batches(), models.causal_loss, rates=rates)
     settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "lr_scheduler_type": "linear"}
-    trainer = reentry.InOrderTrainer(
-        setup.model(), setup.arguments(device, folder, max_steps=reentry.STEPS, **settings)
-    )
-    trainer.train()
-    right.assert_matched_by(trainer.model)
+    for setup in oracle.each(*(Setup(mode, lora=True) for mode in ("zero2", "zero1", "zero3"))):
+        right = oracle.plain_loop(setup.model(), reentry.batches(), models.causal_loss, rates=rates)
+        arguments = setup.arguments(device, folder, max_steps=reentry.STEPS, **settings)
+        trainer = reentry.InOrderTrainer(setup.model(), arguments)
+        trainer.train()
+        right.assert_matched_by(trainer.model)

@@ -129,11 +129,12 @@ def check_against_a_replay(setup: Any, arguments: Any, rows: int) -> None:
             batch = self._prepare_inputs(inputs)["input_ids"]
             windows[-1].append(self.accelerator.gather(batch).cpu())
             loss = models.causal_loss(model, batch)
-            self.accelerator.backward(loss)  # DeepSpeed divides by the accumulation, also in a short window
+            self.accelerator.backward(loss)
             return loss.detach()
 
     def window_loss(model: torch.nn.Module, window: list[torch.Tensor]) -> torch.Tensor:
-        return sum(models.causal_loss(model, batch) for batch in window) / arguments.gradient_accumulation_steps
+        divisor = len(window) if holds("transformers>=4.46") else arguments.gradient_accumulation_steps
+        return sum(models.causal_loss(model, batch) for batch in window) / divisor
 
     trainer = Recording(setup.model(), arguments, rows)
     trainer.add_callback(EndOfWindow)

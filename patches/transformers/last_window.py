@@ -50,7 +50,7 @@ class RoundedUp:
     def __len__(self) -> int:
         return self._length
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Any:
         return iter(self._loader)
 
     def __getattr__(self, name: str) -> Any:
@@ -79,7 +79,7 @@ class Epochs:
         return loader
 
     def steps_in_epoch(self) -> int:
-        return math.ceil((self.batches or 0) / self.accumulation)
+        return math.ceil((self.batches or 0) / int(self.accumulation))
 
     def would_miss_the_step(self) -> bool:
         if not self.batches or self.plans_too_few:

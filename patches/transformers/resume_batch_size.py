@@ -51,5 +51,5 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import resumes, training
 
     halved = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
-    settings = {"optim": "sgd", "max_steps": 3, "stops": [1], "resumed_with": halved, "tolerance": 1e-3}
+    settings: dict[str, Any] = {"optim": "sgd", "max_steps": 3, "stops": [1], "resumed_with": halved, "tolerance": 1e-3}
     resumes.trainer_resume(device, folder, model=training.small_llama, **settings).require()

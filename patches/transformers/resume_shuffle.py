@@ -143,5 +143,7 @@ def as_bytes(digits: str) -> torch.Tensor:
 def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import resumes
 
-    unseeded = {"accelerator_config": {"use_seedable_sampler": False}} if holds("transformers>=4.38") else {}
+    unseeded: dict[str, Any] = {}
+    if holds("transformers>=4.38"):
+        unseeded["accelerator_config"] = {"use_seedable_sampler": False}
     resumes.trainer_resume(device, folder, stops=(1, 3, 4), **unseeded).require()

@@ -42,7 +42,7 @@ def average_the_router_loss(
     if not run or not run.step or not coefficient or run.loss_function or trainer.label_smoother:
         return original(trainer, model, inputs, return_outputs, *args, **kwargs)
     loss, outputs = original(trainer, model, inputs, True, *args, **kwargs)
-    balance = outputs.get("aux_loss") if isinstance(outputs, dict) else None
+    balance: Any = outputs.get("aux_loss") if isinstance(outputs, dict) else None
     ranks = run.ranks_counted if run.step.made_up_for_ranks else 1
     if torch.is_tensor(balance) and run.step.watch.use is Use.IN_LOSS and (excess := ranks * run.micro_batches()) > 1:
         say(

@@ -27,6 +27,10 @@ def install() -> None:
         editor("accelerate.state").wrap("PartialState._prepare_backend", _join_the_group)
     else:
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    if holds("torch>=2.4") and holds("deepspeed>=0.15"):  # DeepSpeed allows float16 only on CPUs that are quick at it
+        processor = editor("deepspeed.accelerator.cpu_accelerator")
+        processor.wrap("CPU_Accelerator.is_fp16_supported", lambda *_: True)
+        processor.wrap("CPU_Accelerator.supported_dtypes", lambda original, cpu: [*original(cpu), torch.float16])
     backend = editor("deepspeed.comm.torch")
     if backend.has("build_shm_op"):
         backend.wrap("build_shm_op", lambda _: None)  # C++ that only inference uses
