@@ -25,6 +25,7 @@ class Conflict:
 
 
 TOO_OLD = "this transformers can't use so old a torch"
+NO_DTENSOR = "its models import torch.distributed.tensor, which this torch keeps elsewhere"
 # For each pair of libraries, only the first row that holds is told.
 CONFLICTS = (
     Conflict("transformers>=5.20", "torch<2.6", TOO_OLD, "torch>=2.6"),
@@ -32,11 +33,19 @@ CONFLICTS = (
     Conflict("transformers>=5.1", "torch<2.4", TOO_OLD, "torch>=2.6"),
     Conflict("transformers>=4.56", "torch<2.2", TOO_OLD, "torch>=2.6"),
     Conflict("transformers>=4.52", "torch<2.1", TOO_OLD, "torch>=2.6"),
+    Conflict("transformers==5.9.*", "torch<2.5", NO_DTENSOR, "torch>=2.6"),
+    Conflict("transformers==5.14.*", "torch<2.5", NO_DTENSOR, "torch>=2.6"),
     Conflict(
         "transformers>=4.52",
         "torch<2.6",
         "Trainer will refuse to resume its own checkpoints, because this torch.load is unsafe (CVE-2025-32434)",
         "torch>=2.6",
+    ),
+    Conflict(
+        "deepspeed>=0.19.6,<0.19.9",
+        "torch<2.4",
+        "DeepSpeed's import looks up operators that this torch can't register",
+        "deepspeed>=0.19.9",
     ),
 )
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
+import textwrap
 from typing import Any
 
 import compatshim
-from compatshim.cli.output import AddParser, table
+from compatshim.cli.output import WIDTH, AddParser, table
 
 APPLYING = ("active", "late", "ready")
 ORDER = (*APPLYING, "failed", "opt-in", "disabled", "unknown version", "off", "not needed", "not installed")
@@ -37,10 +38,17 @@ def render(status: dict[str, Any]) -> str:
         [
             table([("LIBRARY", "VERSION"), *libraries]),
             table([("PATCH", "STATE", "WHAT OR WHY"), *patches]),
+            *(_wrapped(conflict) for conflict in status["conflicts"]),
             f"{applying} of {len(patches)} patches apply here."
             + (" `compatshim verify` proves them on this machine." if applying else ""),
         ]
     )
+
+
+def _wrapped(conflict: str) -> str:
+    """The command stays on a line of its own, to be copied."""
+    cause, _, command = conflict.partition(" Run: ")
+    return f"{textwrap.fill(cause, WIDTH)}\nRun: {command}"
 
 
 def _detail(patch: dict[str, Any]) -> str:

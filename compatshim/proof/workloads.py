@@ -40,10 +40,13 @@ def run(kind: str, device: str, folder: Path) -> list[float]:
     return [*losses, _loss(kind, PeftModel.from_pretrained(_base(), str(folder / kind / "final")).cpu()).item()]
 
 
-def plain_losses(kind: str) -> list[float]:
-    """What `run` must return, from a plain PyTorch loop."""
+def plain_losses(kind: str, idle_steps: int = 0) -> list[float]:
+    """What `run` must return, from a plain PyTorch loop. Old DeepSpeed starts with a step on zero gradients."""
     model, losses = _drawn(models.with_lora(_base())), []
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], eps=EPSILON)
+    for _ in range(idle_steps):
+        (0 * _loss(kind, model)).backward()
+        optimizer.step()
     for step in range(STEPS):
         optimizer.param_groups[0]["lr"] = RATE * (1 - step / STEPS)
         loss = _loss(kind, model)
@@ -135,7 +138,16 @@ def _sft(model: nn.Module, settings: dict[str, Any]) -> Any:
         options = {"args": trl.SFTConfig(**settings, **options)}
     else:
         options["args"] = transformers.TrainingArguments(**settings)
-    return trl.SFTTrainer(model=model, train_dataset=data, eval_dataset=data, **_tokenizer_keyword(), **options)
+    made = trl.SFTTrainer(model=model, train_dataset=data, eval_dataset=data, **_tokenizer_keyword(), **options)
+    collate = made.data_collator
+
+    def mask_first_label(rows: list[Any]) -> Any:
+        batch = collate(rows)
+        batch["labels"] = models.labels_for(batch["labels"])
+        return batch
+
+    made.data_collator = mask_first_label
+    return made
 
 
 def _dpo(model: nn.Module, settings: dict[str, Any]) -> Any:

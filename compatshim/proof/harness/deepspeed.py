@@ -43,8 +43,8 @@ def install() -> None:
 
 
 def _import_deepspeed() -> None:
-    """Before 0.14 its CPU backend insists on importing two Intel packages, which gloo never uses."""
-    if holds("deepspeed<0.14"):
+    """Up to 0.14.0 its CPU backend insists on importing two Intel packages, which gloo never uses."""
+    if holds("deepspeed<0.14.1"):
         for name in INTEL_PACKAGES:
             sys.modules.setdefault(name, module_from_spec(ModuleSpec(name, None)))
     import deepspeed  # noqa: F401

@@ -1,0 +1,34 @@
+"""peft 0.19.0 looks up every float8 type of the newest torch when it builds an adapter.
+
+It only wants to know which weights to upcast, and no weight can have a type that torch lacks.
+"""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+from compatshim.patch import Editor, Patch
+
+PATCH = Patch(
+    summary="Build an adapter with peft 0.19.0 before torch 2.7.",
+    kind="crash",
+    when=("peft==0.19.0", "torch<2.7"),
+    module="peft.tuners.tuners_utils",
+    symptom="has no attribute 'float8_",
+    remedy="Upgrade to peft 0.19.1 or later.",
+    needs=("transformers",),
+)
+
+
+def apply(edit: Editor) -> None:
+    edit.replace("UPCAST_DTYPES", tuple(n for n in edit.module.UPCAST_DTYPES if hasattr(sys.modules["torch"], n)))
+
+
+def reproduce(device: str, folder: Path) -> None:
+    import torch
+
+    from compatshim.proof import models
+
+    model = models.with_lora(models.llama().to(device, torch.bfloat16))
+    assert {p.dtype for p in model.parameters() if p.requires_grad} == {torch.float32}, "the adapter was not upcast"

@@ -1,0 +1,37 @@
+"""transformers 5.1 dropped `model.warnings_issued`, in which trl's trainers note that one warning is not wanted."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from compatshim.patch import Editor, Patch
+
+PATCH = Patch(
+    summary="Build trl's preference and online trainers on transformers 5.1 and later.",
+    kind="crash",
+    when=("trl>=0.13,<0.27", "transformers>=5.1"),
+    module="transformers.modeling_utils",
+    symptom="has no attribute 'warnings_issued'",
+    remedy="Upgrade to trl 0.27 or later.",
+    needs=("accelerate", "peft"),
+)
+
+
+def apply(edit: Editor) -> None:
+    edit.add("PreTrainedModel.warnings_issued", OwnDict())
+
+
+class OwnDict:
+    """Gives each model a plain dict on first use."""
+
+    def __get__(self, model: Any, owner: type | None = None) -> Any:
+        return self if model is None else vars(model).setdefault("warnings_issued", {})
+
+
+def reproduce(device: str, folder: Path) -> None:
+    from compatshim.proof import models, workloads
+
+    trainer = workloads.trainer("dpo", device, folder)
+    assert (trainer.model.warnings_issued, models.llama().warnings_issued) == ({"estimate_tokens": True}, {})
+    workloads.check("sft", device, folder)
