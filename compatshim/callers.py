@@ -29,12 +29,13 @@ class Use:
     by_script: bool
     probing: bool
     importing: bool = False
+    literals: tuple[object, ...] | None = None  # of code that calls getattr, which may be walking through dir()
 
     def admit(self, name: str, last_release: str, *, evidence: bool = True) -> bool:
         """Whether to restore the name for this use. A script that really uses it is noted as old."""
         if self.probing:
             return self.by_script and era.is_old()
-        if self.by_script and evidence:
+        if self.by_script and evidence and (self.literals is None or name.rpartition(".")[2] in self.literals):
             era.note(name, last_release)
         return True
 
@@ -46,7 +47,8 @@ def of_name() -> Use:
     if _package(frame) in LIBRARIES and not operation.startswith(PLAIN):
         return Use(by_script=False, probing=True)  # the libraries probe often, and their files are long
     probing = _probes_for_name(frame.f_code, frame.f_lineno, operation)
-    return Use(_in_script(frame), probing, operation.startswith("IMPORT"))
+    literals = None if operation.startswith(PLAIN) else frame.f_code.co_consts
+    return Use(_in_script(frame), probing, operation.startswith("IMPORT"), literals)
 
 
 def of_keyword() -> Use:
@@ -57,11 +59,6 @@ def of_keyword() -> Use:
 
 def is_script() -> bool:
     return _in_script(_caller())
-
-
-def package() -> str:
-    """The top-level package of the code that asks."""
-    return str(_caller().f_globals.get("__name__")).partition(".")[0]
 
 
 def package() -> str:

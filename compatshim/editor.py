@@ -87,15 +87,6 @@ class Editor:
         """Continue the patch in another module, once that is imported. A failure there undoes the whole patch."""
         self._journal.followups.setdefault(module_name, apply)
 
-    def serve(self, lazy_class: str, dotted_name: str, provide: Callable[[], object]) -> None:
-        """Add a name to a lazy package. Such packages replace themselves, so the name is served by their class."""
-        package, _, served = dotted_name.rpartition(".")
-
-        def look_up(original: Original, module: ModuleType, name: str) -> Any:
-            return provide() if name == served and module.__name__ == package else original(module, name)
-
-        self._install(getattr(self.module, lazy_class), "__getattr__", look_up, f"+{dotted_name}")
-
     def alias_module(self, name: str, target: str) -> None:
         """Make the removed module `name` importable, with the contents of `target`."""
         self.add_finder(name, AliasFinder(name, target))

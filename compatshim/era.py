@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -64,6 +65,7 @@ defaults: list[OldDefault] = []  # those of the applied patches
 def declare(pins: Iterable[tuple[str, str]]) -> None:
     given = dict(pins)
     _declared.clear()
+    _meets.cache_clear()
     anchor = next((library for library in DATED if library in given), None)
     if anchor is not None:
         earlier = [row for row in CONTEMPORARIES if Version(row[DATED.index(anchor)]) <= Version(given[anchor])]
@@ -72,6 +74,11 @@ def declare(pins: Iterable[tuple[str, str]]) -> None:
 
 def declared(condition: str) -> bool:
     """Whether the declared versions meet a requirement such as "trl<0.17"."""
+    return bool(_declared) and _meets(condition)
+
+
+@functools.cache  # some hooks ask at every step
+def _meets(condition: str) -> bool:
     library, specifier = versions.split(condition)
     return library in _declared and versions.satisfies(_declared[library], specifier)
 

@@ -132,7 +132,7 @@ class OldNames:
                 raise AttributeError(self._refusal(dotted, last))
 
         name = dotted.rpartition(".")[2]
-        return self._placeholders.setdefault(name, Removed(name, (), {"__new__": refuse, "__doc__": ""}))
+        return self._placeholders.setdefault(dotted, Removed(name, (), {"__new__": refuse, "__doc__": ""}))
 
 
 def moved(dotted: str) -> Callable[[], Any]:
@@ -155,6 +155,8 @@ def _first_match(table: Mapping[str, Any], name: str) -> Any:
 
 def _attribute(module: str, name: str) -> object:
     try:
-        return getattr(importlib.import_module(module), name, MISSING)
+        found = getattr(importlib.import_module(module), name, MISSING)
     except ImportError:  # this release has no such home
         return MISSING
+    is_a_namesake = isinstance(found, type) and found.__module__.partition(".")[0] != module.partition(".")[0]
+    return MISSING if is_a_namesake else found

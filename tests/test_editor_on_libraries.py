@@ -8,8 +8,10 @@ import sys
 
 import pytest
 
-from compatshim.editor import Editor, Journal
+from compatshim.editor import MISSING, Editor, Journal
 from compatshim.messages import announcer
+from compatshim.patches._fields import OldField, accept_old_fields, no_effect
+from compatshim.patches._options import accept_old_options
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -79,11 +81,10 @@ def test_a_patched_function_keeps_its_datasets_fingerprint(editor):
 
 
 def test_a_served_name_survives_the_package_replacing_itself(editor):
-    edit = editor("transformers.utils.import_utils")
-    edit.serve("_LazyModule", "transformers.RemovedName", lambda: add_one)
+    editor("transformers").fall_back(lambda *name: add_one if name == ("transformers", "RemovedName") else MISSING)
     old = sys.modules["transformers"]
     try:
-        assert edit.module.direct_transformers_import(old.__path__[0]) is not old
+        assert transformers.utils.direct_transformers_import(old.__path__[0]) is not old
         from transformers import RemovedName
     finally:
         sys.modules["transformers"] = old
@@ -92,9 +93,9 @@ def test_a_served_name_survives_the_package_replacing_itself(editor):
 
 def test_a_restored_submodule_works_dotted_and_through_find_spec():
     journal = Journal()
-    edit = Editor(importlib.import_module("transformers.utils.import_utils"), journal)
+    edit = Editor(sys.modules["transformers"], journal)
     edit.alias_module("transformers.moved", "transformers.trainer_utils")
-    edit.serve("_LazyModule", "transformers.moved", lambda: importlib.import_module("transformers.moved"))
+    edit.fall_back(lambda _, name: importlib.import_module("transformers.moved") if name == "moved" else MISSING)
     assert importlib.util.find_spec("transformers.moved") is not None
     assert transformers.moved.set_seed is transformers.set_seed
     journal.undo()
@@ -107,7 +108,10 @@ class EarlierSubclass(transformers.TrainingArguments):
 
 
 def test_a_restored_field_reaches_subclasses_and_parsers(editor, tmp_path):
-    editor("transformers.training_args").add_field("TrainingArguments", "removed_option", str, "unset")
+    edit = editor("transformers.training_args")
+    edit.add("TrainingArguments.removed_option", OldField("removed_option", no_effect("unset", "a test"), "trl 9.9"))
+    accept_old_fields(edit, "TrainingArguments")
+    accept_old_options(editor("transformers.hf_argparser"))
 
     @dataclasses.dataclass
     class LaterSubclass(transformers.TrainingArguments):

@@ -15,7 +15,11 @@ from compatshim.proof.verdicts import STAND_IN, job_for
 from tools.stacks import ROOT
 
 TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"]
-SCRIPTS = {"examples/save_compiled_adapter.py": [], "examples/evaluate_then_train.py": TWO_RANKS}
+SCRIPTS = {
+    "examples/lora_from_2023.py": [],
+    "examples/save_compiled_adapter.py": [],
+    "examples/evaluate_then_train.py": TWO_RANKS,
+}
 REPRODUCERS = (
     "accelerate.fsdp_tied_weights",
     "peft.stochastic_merge",
@@ -35,7 +39,7 @@ def run_script(script: str, patched: bool, /) -> tuple[bool, str]:
     command = [*prefix, sys.executable, *SCRIPTS[script], script]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300)
     results = [line.removeprefix("Result: ") for line in done.stdout.splitlines() if line.startswith("Result: ")]
-    return done.returncode == 0, results[0] if results else done.stderr[-500:]
+    return done.returncode == 0, results[0] if results else (done.stderr.strip().splitlines() or [""])[-1]
 
 
 def run_reproducer(patch_id: str, patched: bool, /) -> tuple[bool, str]:

@@ -31,11 +31,11 @@ MODULES = """
 """
 DATACLASSES = {
     "transformers": "TrainingArguments Seq2SeqTrainingArguments",
-    "trl": "SFTConfig DPOConfig RewardConfig GRPOConfig KTOConfig ModelConfig ScriptArguments",
+    "trl": "SFTConfig DPOConfig RewardConfig GRPOConfig KTOConfig ORPOConfig CPOConfig ModelConfig ScriptArguments",
 }
 CONSTRUCTORS = {
     "transformers": "Trainer Seq2SeqTrainer",
-    "trl": "SFTTrainer DPOTrainer RewardTrainer GRPOTrainer KTOTrainer",
+    "trl": "SFTTrainer DPOTrainer RewardTrainer GRPOTrainer KTOTrainer ORPOTrainer CPOTrainer",
     "accelerate": "Accelerator",
 }
 CLASS_FILES = ("training_args*.py", "trainer*.py", "accelerator.py", "trainer/*.py", "scripts/utils.py", "utils.py")
@@ -94,6 +94,7 @@ def surface(library: str, version: str) -> Surface:
         for path in filter(Path.exists, (stem.with_suffix(".py"), stem / "__init__.py")):
             found.update(("names", module, name) for name in names_in(path) if not BY_PREFIX.match(name))
     paths = sorted(path for pattern in CLASS_FILES for path in (site / library).glob(pattern))
+    paths += sorted((site / library).glob("experimental/[co]*po/*.py"))  # where ORPO and CPO have moved
     classes = {n.name: n for path in paths for n in ast.parse(path.read_bytes()).body if isinstance(n, ast.ClassDef)}
     for name in classes.keys() & DATACLASSES.get(library, "").split():
         found.update(("fields", name, field) for field in fields_of(classes, name) if not field.startswith("_"))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from compatshim.patch import Editor, Patch
 
-from .._names import OldNames, moved
+from .._names import OldNames, installed, moved
 
 PATCH = Patch(
     summary="Import the names that peft has moved, renamed or removed.",
@@ -22,7 +22,10 @@ PATCH = Patch(
 NAMES = OldNames(
     "peft",
     recent="0.18",
-    restored={"prepare_model_for_int8_training": moved("peft.prepare_model_for_kbit_training")},
+    restored={
+        "prepare_model_for_int8_training": moved("peft.prepare_model_for_kbit_training"),
+        "is_auto_gptq_available": installed("auto_gptq"),
+    },
     homes=("peft", "peft.utils", "peft.tuners.tuners_utils"),
     replacements={"Bone.*": "Use MissConfig, its successor.", "mark_only_lora_as_trainable": "get_peft_model does it."},
     refused_at_import=r"peft\.\w+$",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ RULES = {
     "transformers<4.49": (f"{LISTED_IN_2023.pattern}|{LISTED_LATER.pattern}", "bias"),
     "transformers<4.53": (f"{LISTED_IN_2023.pattern}|{LISTED_LATER.pattern}", "bias|layernorm|rmsnorm"),
 }
+_decaying: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def old_groups(model: Any, rule: str) -> tuple[list[Any], list[Any]]:
@@ -31,12 +33,8 @@ def old_groups(model: Any, rule: str) -> tuple[list[Any], list[Any]]:
 def keep_decaying(optimizer: Any, decayed: Sequence[Any]) -> bool:
     """Whether it was needed and could be done. The groups stay as they are, so checkpoints load without compatshim."""
     optimizer, wanted = getattr(optimizer, "optimizer", optimizer), set(map(id, decayed))
-    if (
-        not isinstance(optimizer, torch.optim.AdamW)
-        or len(optimizer.param_groups) != 2
-        or hasattr(optimizer, "_decays")
-    ):
-        return False
+    if not isinstance(optimizer, torch.optim.AdamW) or len(optimizer.param_groups) != 2 or optimizer in _decaying:
+        return optimizer in _decaying
     spared = [parameter for parameter in optimizer.param_groups[1]["params"] if id(parameter) in wanted]
 
     def decay(optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -47,5 +45,6 @@ def keep_decaying(optimizer: Any, decayed: Sequence[Any]) -> bool:
                     parameter.mul_(1 - without["lr"] * with_decay["weight_decay"])
 
     if spared and optimizer.param_groups[0]["weight_decay"]:
-        optimizer._decays = optimizer.register_step_pre_hook(decay)
-    return hasattr(optimizer, "_decays")
+        optimizer.register_step_pre_hook(decay)
+        _decaying.add(optimizer)
+    return optimizer in _decaying

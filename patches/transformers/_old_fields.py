@@ -70,7 +70,7 @@ def in_fsdp_config(name: str, default: object, kind: type) -> Old:
 
 def name_the_hub_model(args: Any, _: str) -> None:
     owner, name = (vars(args).get(f"push_to_hub_{part}") for part in ("organization", "model_id"))
-    name = name or Path(args.output_dir).name
+    name = name or Path(args.output_dir or "trainer_output").name
     args.hub_model_id = args.hub_model_id or (f"{owner}/{name}" if owner else name)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -69,6 +70,13 @@ class AutoModelWithLMHead:
     def from_pretrained(cls, path: Any, *args: Any, **kwargs: Any) -> Any:
         config = kwargs.get("config") or transformers.AutoConfig.from_pretrained(path, **kwargs)
         return cls._class_for(config).from_pretrained(path, *args, **kwargs)
+
+
+class ShardedDDPOption(str, enum.Enum):
+    """Trainer subclasses compare `self.sharded_ddp` with these. It is always None now."""
+
+    SIMPLE, ZERO_DP_2, ZERO_DP_3 = "simple", "zero_dp_2", "zero_dp_3"
+    OFFLOAD, AUTO_WRAP = "offload", "auto_wrap"
 
 
 class Examples(torch.utils.data.Dataset):

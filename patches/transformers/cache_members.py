@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,9 +30,7 @@ FOR_OLD_CODE = "_for_old_model_code"  # set on a cache by transformers.custom_ge
 
 def apply(edit: Editor) -> None:
     seen = property(lambda cache: cache.get_seq_length())
-    states = {
-        f"{kind}_cache": property(lambda cache, kind=kind: States(cache, f"{kind}s")) for kind in ("key", "value")
-    }
+    states = {f"{kind}_cache": property(functools.partial(States, kind=f"{kind}s")) for kind in ("key", "value")}
     lengths = {"seen_tokens": seen, "_seen_tokens": seen, "get_usable_length": get_usable_length}
     restore_members(edit, "Cache", "transformers 4.55", {**states, **lengths})
     legacy = {"from_legacy_cache": classmethod(from_legacy_cache), "to_legacy_cache": to_legacy_cache}

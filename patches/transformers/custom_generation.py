@@ -54,7 +54,11 @@ def has_an_old_override(cls: type) -> bool:
     method = own_method(cls, PREPARE)
     if not inspect.isfunction(method) or any(takes(method, new) for new in ("cache", *NEW_ARGUMENTS[:2])):
         return False
-    return takes(method, OLD_NAME) or "super" not in inspect.unwrap(method).__code__.co_names
+    return takes(method, OLD_NAME) or not calls_its_parent(method)
+
+
+def calls_its_parent(method: Any) -> bool:
+    return "super" in inspect.unwrap(method).__code__.co_names
 
 
 def has_an_old_forward(model: Any) -> bool:
@@ -98,7 +102,7 @@ def prepare_the_old_way(original: Original, model: Any, input_ids: torch.Tensor,
     cache = given[OLD_NAME] = given[OLD_NAME] if given.get(OLD_NAME) is not None else cache
     if not model.config.is_encoder_decoder:
         complete(given, input_ids, cache)
-        if "super" not in inspect.unwrap(original).__code__.co_names:
+        if not all(calls_its_parent(vars(own)[PREPARE]) for own in own_classes(type(model)) if PREPARE in vars(own)):
             given.pop("position_ids", None)  # it makes and cuts its own, but only if it gets none
     accepted = {name: value for name, value in given.items() if takes_any_keyword(original) or takes(original, name)}
     vars(model)["_preparing"] = True
@@ -139,7 +143,8 @@ def reproduce(device: str, folder: Path) -> None:
     padded = torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1]], device=device)
     settings = {"max_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
     for build in oracle.each(old_models.with_tuple_cache, old_models.with_cache_class):
-        model, wanted, lengths = build(tie_word_embeddings=False).to(device), rows[:1, 2:], []
+        model, wanted = build(tie_word_embeddings=False).to(device), rows[:1, 2:]
+        lengths: list[int] = []
         for _ in range(6):
             wanted = torch.cat([wanted, model(wanted).logits[:, -1:].argmax(-1)], 1)
         model.words.register_forward_pre_hook(lambda _, inputs, lengths=lengths: lengths.append(inputs[0].shape[1]))

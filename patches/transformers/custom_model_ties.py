@@ -110,7 +110,8 @@ def reproduce(device: str, folder: Path) -> None:
 
     saved = old_models.with_tuple_cache()
     saved.save_pretrained(folder)
-    for cls in oracle.each(type(saved), Unlisted, TiesByHand):
+    classes: list[Any] = [type(saved), Unlisted, TiesByHand]
+    for cls in oracle.each(*classes):
         loaded, report = cls.from_pretrained(folder, output_loading_info=True)
         assert loaded.head.weight is loaded.words.weight and torch.equal(loaded.head.weight, saved.words.weight)
         assert not report["missing_keys"]

@@ -104,7 +104,7 @@ def _tie_or_clone_weights(self: Any, output_embeddings: Any, input_embeddings: A
 
 def _extract_past_from_model_output(self: Any, outputs: Any, **old: Any) -> Any:
     """Until 4.41 it gave the cache, and later its name too. Callers of the later form have a `cache_name`."""
-    cache = outputs["past_key_values"] if "past_key_values" in outputs else None
+    cache = getattr(outputs, "past_key_values", None)
     caller = sys._getframe(1).f_code
     return ("past_key_values", cache) if "cache_name" in caller.co_varnames else cache
 

@@ -1,4 +1,4 @@
-"""A checkpoint from an older Trainer has no batch size or callback states, and groups the optimizer's parameters differently.
+"""An older Trainer's checkpoint has no batch size or callback states, and groups the parameters differently.
 
 The old grouping is recognised by its sizes and shapes, and each parameter gets its own state back. Norm weights that
 the run was decaying go on being decayed.
@@ -44,8 +44,8 @@ def assume_the_same_batch_size(original: Original, *args: Any) -> Any:
 
 
 def make_room_for_callback_states(original: Original, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    states = getattr(trainer.state, "stateful_callbacks", None)
-    for callback in (*trainer.callback_handler.callbacks, trainer.control) if states is not None else ():
+    states = getattr(trainer.state, "stateful_callbacks", {})
+    for callback in (*trainer.callback_handler.callbacks, trainer.control):
         if callable(getattr(callback, "state", None)) and type(callback).__name__ not in states:
             states[type(callback).__name__] = {}
     return original(trainer, *args, **kwargs)
@@ -60,7 +60,7 @@ def load_with_todays_groups(original: Original, trainer: Any, checkpoint: Any) -
 
 
 def regroup_and_load(trainer: Any, load: Original, saved: Any) -> Any:
-    groups, theirs = trainer.optimizer.param_groups, saved.get("param_groups", ()) if isinstance(saved, dict) else ()
+    groups, theirs = trainer.optimizer.param_groups, saved.get("param_groups", []) if isinstance(saved, dict) else []
     if len(groups) != 2 or len(theirs) != 2 or fits(saved, [group["params"] for group in groups]):
         return load(saved)
     candidates = (old_groups(trainer.model, rule) for rule in RULES)
@@ -71,8 +71,7 @@ def regroup_and_load(trainer: Any, load: Original, saved: Any) -> Any:
     regrouped = [{**their, "params": [numbers[id(p)] for p in group["params"]]} for group, their in zip(groups, theirs)]
     result = load({**saved, "param_groups": regrouped})
     if theirs[0].get("weight_decay") and not keep_decaying(trainer.optimizer, old[0]):
-        if not hasattr(getattr(trainer.optimizer, "optimizer", trainer.optimizer), "_decays"):
-            say("the checkpoint's run decayed its norm weights, which from here on are spared.")
+        say("the checkpoint's run decayed its norm weights, which from here on are spared.")
     return result
 
 

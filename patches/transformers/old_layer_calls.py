@@ -40,9 +40,9 @@ def apply(edit: Editor) -> None:
 
 def call_in_either_form(original: Original, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     rotated = ROTATION in kwargs or any(isinstance(value, tuple) for value in args[1:3])
-    if rotated and "past_key_value" not in kwargs and not era.is_old():
+    if "past_key_value" not in kwargs and (compiling() or (rotated and not era.is_old())):
         return original(layer, *args, **kwargs)
-    if compiling() or not is_a_rotary_decoder(type(layer)) or callers.package() == "transformers":
+    if not is_a_rotary_decoder(layer.__class__) or callers.package() == "transformers":
         return original(layer, *args, **kwargs)
     by_position = len(args) > 5 and isinstance(args[4], (bool, type(None))) and not isinstance(args[5], tuple)
     rotated = rotated or any(isinstance(value, tuple) for value in args[5:])
@@ -50,7 +50,7 @@ def call_in_either_form(original: Original, layer: Any, /, *args: Any, **kwargs:
     in_todays_order = any(isinstance(value, tuple) for value in args[1:3])
     if in_todays_order or (rotated and not (by_position or told_old or era.predates("transformers<4.54"))):
         if "past_key_value" in kwargs:
-            kwargs[cache_name(type(layer))] = kwargs.pop("past_key_value")
+            kwargs[cache_name(layer.__class__)] = kwargs.pop("past_key_value")
         return original(layer, *args, **kwargs)
     return call_the_old_way(original, layer, {**dict(zip([*OLD_ORDER.split(), ROTATION], args)), **kwargs})
 
@@ -61,7 +61,7 @@ def call_the_old_way(original: Original, layer: Any, call: dict[str, Any]) -> tu
         (found for name in ("past_key_value", "past_key_values") if (found := call.pop(name, None)) is not None), None
     )
     in_pairs = isinstance(past, (tuple, list)) or (past is None and call.get("use_cache"))  # as until 4.35
-    cache = as_cache(past, index) if in_pairs else past
+    cache: Any = as_cache(past, index) if in_pairs else past
     seen = 0 if cache is None else cache.get_seq_length(index)
     if call.get("position_ids") is None:
         call["position_ids"] = torch.arange(seen, seen + hidden.shape[1], device=hidden.device)[None]
@@ -78,7 +78,7 @@ def call_the_old_way(original: Original, layer: Any, call: dict[str, Any]) -> tu
     handle = layer.self_attn.register_forward_hook(lambda *seen: attentions.append(seen[2][1])) if wanted else None
     call.pop("padding_mask", None)
     try:
-        output = original(layer, hidden, **call, **{cache_name(type(layer)): cache})
+        output = original(layer, hidden, **call, **{cache_name(layer.__class__): cache})
     finally:
         if handle:
             handle.remove()

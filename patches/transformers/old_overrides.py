@@ -13,6 +13,8 @@ from typing import Any
 from compatshim import era, versions
 from compatshim.patch import Editor, Original, Patch
 
+from ._model_code import own_method, takes, takes_any_keyword
+
 PATCH = Patch(
     summary="Call a Trainer subclass's overrides and callbacks with the arguments that they were written for.",
     kind="crash",
@@ -50,11 +52,23 @@ def apply(edit: Editor) -> None:
                             edit.wrap_in(parent, name, fill_in_what_was_held(present[name], name))
 
     edit.before_construction("Trainer", adapt_overrides)
+    edit.before_construction("Trainer", lambda cls: date_the_script(cls, present))
     if versions.holds("transformers>=4.47"):
         edit.wrap("Trainer._save_checkpoint", drop_the_metrics)
         edit.before_construction("Trainer", lambda cls: supply_the_metrics(edit, cls))
     if versions.holds("transformers>=4.46"):
         edit.also(PATCH.also[0], lambda there: there.wrap("CallbackHandler.call_event", pass_the_tokenizer))
+
+
+def date_the_script(cls: type, present: dict[str, inspect.Signature]) -> None:
+    """An override that today's Trainer can't call is evidence. It can still call create_optimizer without a model."""
+    for name in present.keys() - {"create_optimizer"}:
+        method = own_method(cls, name)
+        if inspect.isfunction(method) and (unknown := lacking(method, present[name], name)):
+            era.note(f"signature of {name}", f"transformers {GAINED[name][unknown[0]]}")
+    loss = own_method(cls, "compute_loss")
+    if inspect.isfunction(loss) and not takes(loss, "num_items_in_batch") and not takes_any_keyword(loss):
+        era.note("signature of compute_loss", "transformers 4.45")
 
 
 def lacking(method: Any, present: inspect.Signature, name: str) -> list[str]:
@@ -76,9 +90,6 @@ def call_the_old_way(present: inspect.Signature, name: str) -> Any:
         except TypeError:  # the script calls its own override
             return original(trainer, *args, **kwargs)
         held = {parameter: given.pop(parameter) for parameter in unknown if parameter in given}
-        last = GAINED[name][unknown[0]]
-        if held and last.startswith("4.") and type(trainer).__module__.partition(".")[0] != "trl":
-            era.note(f"signature of {name}", f"transformers {last}")
         earlier = vars(trainer).get(HELD, {})
         vars(trainer)[HELD] = {**earlier, name: {**earlier.get(name, {}), **held}}
         try:

@@ -57,7 +57,7 @@ def keep_the_old_values(original: Original, args: Any) -> None:
 def with_fsdp1(config: Any) -> dict[str, Any]:
     if isinstance(config, str):
         config = json.loads(config if config.startswith("{") else Path(config).read_text(encoding="utf-8"))
-    return config if {"version", "fsdp_version"} & config.keys() else {**config, "version": 1}  # type: ignore[no-any-return]
+    return config if {"version", "fsdp_version"} & config.keys() else {**config, "version": 1}
 
 
 def correct(args: Any, options: list[str]) -> None:

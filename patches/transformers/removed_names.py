@@ -45,11 +45,13 @@ PATCH = Patch(
 )
 
 ALWAYS, NEVER = value(lambda *args, **kwargs: True), value(lambda *args, **kwargs: False)
-REBUILT = "AdamW AutoModelWithLMHead LineByLineTextDataset OffloadedCache TextDataset top_k_top_p_filtering"
+REBUILT = (
+    "AdamW AutoModelWithLMHead LineByLineTextDataset OffloadedCache ShardedDDPOption TextDataset top_k_top_p_filtering"
+)
 PACKAGES = "apex auto_gptq decord eetq fairscale ftfy jieba jmespath quanto safetensors sigopt"
 HOMES = """
     utils utils.generic utils.import_utils utils.hub utils.versions utils.deprecation utils.output_capturing
-    pytorch_utils trainer_utils trainer_pt_utils integrations.deepspeed activations initialization backbone_utils
+    training_args pytorch_utils trainer_utils trainer_pt_utils integrations.deepspeed activations initialization backbone_utils
     modeling_outputs modeling_attn_mask_utils modeling_flash_attention_utils data.data_collator generation
 """
 RESTORED = {
@@ -70,6 +72,11 @@ RESTORED = {
     "get_full_repo_name": moved("huggingface_hub.get_full_repo_name"),
     "try_to_load_from_cache": moved("huggingface_hub.try_to_load_from_cache"),
     "init_empty_weights": moved("accelerate.init_empty_weights"),
+    "find_tied_parameters": moved("accelerate.utils.find_tied_parameters"),
+    "_expand_mask": moved("transformers.modeling_attn_mask_utils._prepare_4d_attention_mask"),
+    "_make_causal_mask": lambda: (
+        moved("transformers.modeling_attn_mask_utils.AttentionMaskConverter")()._make_causal_mask
+    ),
     "get_parameter_device": moved(".transformers._old_helpers.get_parameter_device"),
     "get_parameter_dtype": moved(".transformers._old_helpers.get_parameter_dtype"),
     "isin_mps_friendly": moved("torch.isin"),
@@ -107,6 +114,7 @@ NAMES = OldNames(
     modules={
         r"transformers\.deepspeed": OldModule("4.45", ("transformers.integrations.deepspeed",)),
         r"transformers\.generation_utils": OldModule("4.39", ("transformers.generation.utils",)),
+        r"transformers\.models\.\w+\.tokenization_\w+_fast": OldModule("4.57", ("transformers",)),
         r"transformers\.generation\.beam_(search|constraints)": OldModule("4.57"),
         r"transformers\.(onnx(\.\w+)?|utils\.(fx|model_parallel_utils))": OldModule("4.57"),
         r"transformers\.(modeling_(tf|flax)_\w+|(optimization|training_args)_tf|keras_callbacks)": OldModule("4.57"),
@@ -126,7 +134,12 @@ NAMES = OldNames(
         ),
         "shard_checkpoint": "Use huggingface_hub.split_torch_state_dict_into_shards.",
     },
-    unlisted={r"TF[A-Z_]\w+|Flax[A-Z]\w+|FLAX_\w+": "4.57", r"\w+_ARCHIVE_(LIST|MAP)": "4.40"},
+    unlisted={
+        r"TF[A-Z_]\w+|Flax[A-Z]\w+|FLAX_\w+": "4.57",
+        r"\w+_ARCHIVE_(LIST|MAP)": "4.40",
+        "_expand_mask|_make_causal_mask": "4.37",
+        "_prepare_4d_causal_attention_mask(_for_sdpa)?": "4.37",
+    },
     refused_at_import=r".*\.(TF[A-Z_]|Flax|\w+_(tf|flax)|keras)|transformers\.(?!.*(\.|Constraint|Scorer|Cache|onnx))",
 )
 

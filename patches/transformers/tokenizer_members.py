@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from compatshim import callers
+from compatshim import callers, era
 from compatshim.patch import Editor, OldDefault, Original, Patch
 
 from .._members import Restored, restore_members
@@ -33,6 +33,7 @@ def apply(edit: Editor) -> None:
     methods = (encode_plus, batch_encode_plus, as_target_tokenizer, prepare_for_model, truncate_sequences)
     methods += (build_inputs_with_special_tokens, create_token_type_ids_from_sequences)  # type: ignore[assignment]
     members = {method.__name__: method for method in methods} | {
+        "prepare_seq2seq_batch": prepare_seq2seq_batch,
         "additional_special_tokens": alias("extra_special_tokens"),
         "additional_special_tokens_ids": alias("extra_special_tokens_ids"),
         "all_special_tokens_extended": property(lambda self: self.all_special_tokens),
@@ -43,6 +44,7 @@ def apply(edit: Editor) -> None:
     edit.wrap(f"{BASE}.__getattr__", hide_from_probes)
     edit.wrap(f"{BASE}.add_special_tokens", take_the_old_keyword)
     edit.wrap(f"{BASE}.apply_chat_template", return_bare_ids)
+    edit.wrap(f"{BASE}._get_padding_truncation_strategies", pad_to_the_length)
     edit.old_default(BARE_IDS)
 
 
@@ -76,23 +78,33 @@ def return_bare_ids(original: Original, tokenizer: Any, /, *args: Any, **kwargs:
 def encode_plus(self: Any, text: Any, text_pair: Any = None, add_special_tokens: bool = True, **kwargs: Any) -> Any:
     """A list is one text here, of tokens or of ids, and not a batch."""
     if isinstance(text, str) or kwargs.get("is_split_into_words"):
-        return self(text, text_pair, add_special_tokens=add_special_tokens, **padded(kwargs))
+        return self(text, text_pair, add_special_tokens=add_special_tokens, **kwargs)
     first, second = (ids_of(self, part) for part in (text, text_pair))
-    return self.prepare_for_model(first, second, add_special_tokens, prepend_batch_axis=True, **padded(kwargs))
+    return self.prepare_for_model(first, second, add_special_tokens, prepend_batch_axis=True, **kwargs)
 
 
 def batch_encode_plus(self: Any, batch_text_or_text_pairs: Any, add_special_tokens: bool = True, **kwargs: Any) -> Any:
     rows = list(batch_text_or_text_pairs)
     inner = rows[0][0] if rows and kwargs.get("is_split_into_words") and rows[0] else rows[0] if rows else ""
     texts = [rows] if isinstance(inner, str) else [list(side) for side in zip(*rows)]
-    return self(*texts, add_special_tokens=add_special_tokens, **padded(kwargs))
+    return self(*texts, add_special_tokens=add_special_tokens, **kwargs)
 
 
-def padded(kwargs: dict[str, Any]) -> dict[str, Any]:
-    if kwargs.pop("pad_to_max_length", False) and not kwargs.get("padding"):
+def pad_to_the_length(original: Original, tokenizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`pad_to_max_length=True` is now swallowed, and nothing is padded."""
+    if kwargs.pop("pad_to_max_length", False) and not args and not kwargs.get("padding"):
+        era.note("pad_to_max_length", LAST)
         kwargs["padding"] = "longest" if kwargs.get("max_length") is None else "max_length"
-        kwargs.setdefault("truncation", kwargs.get("max_length") is not None)
-    return kwargs
+        if kwargs.get("truncation") is None:
+            kwargs["truncation"] = kwargs.get("max_length") is not None
+    return original(tokenizer, *args, **kwargs)
+
+
+def prepare_seq2seq_batch(self: Any, src_texts: Any, tgt_texts: Any = None, **kwargs: Any) -> Any:
+    for language in ("src_lang", "tgt_lang"):
+        if language in kwargs:
+            setattr(self, language, kwargs.pop(language))
+    return self(src_texts, text_target=tgt_texts, **{"padding": "longest", "truncation": True, **kwargs})
 
 
 def ids_of(tokenizer: Any, tokens: Any) -> Any:

@@ -27,6 +27,8 @@ PATCH = Patch(
 )
 
 LAST = "transformers 4.57"
+# What copies of training_step and create_optimizer ask about. Each belonged to a backend that is gone.
+SWITCHES = {"do_grad_scaling": False, "sharded_ddp": None, "use_apex": False, "use_cpu_amp": False}
 KEYWORDS = {"tokenizer": renamed("processing_class")}
 
 
@@ -37,6 +39,11 @@ def apply(edit: Editor) -> None:
     tokenizer = property(lambda self: self.processing_class, lambda self, new: setattr(self, "processing_class", new))
     methods = (_nested_gather, _rotate_checkpoints, _sorted_checkpoints, num_tokens)
     restore_members(edit, "Trainer", LAST, {"tokenizer": tokenizer, **{method.__name__: method for method in methods}})
+    restore_members(edit, "Trainer", LAST, {name: always(off) for name, off in SWITCHES.items()})
+
+
+def always(value: object) -> property:
+    return property(lambda trainer: value)
 
 
 def take_the_tokenizer(original: Original, trainer: Any, /, *args: Any, **kwargs: Any) -> None:

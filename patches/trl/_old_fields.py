@@ -17,6 +17,11 @@ VLLM = refused(None, "Configure the vLLM server, or use vllm_mode='colocate'.", 
 LIGER_LOSS = no_effect(None, FOR_SPEED, bool)
 BASE_ATTRIBUTE = no_effect("model", "Only the Liger loss read it.")
 NO_BCO = "Use trl.experimental's BCOTrainer on trl 0.28."
+WITHOUT_A_REFERENCE = {
+    "label_pad_token_id": MASKED_LABEL,
+    "max_prompt_length": kept(None, int, "A prompt is cut to it if the row is too long."),
+    "truncation_mode": kept("keep_end", str, "The end of the prompt that is kept."),
+}
 MODEL_INIT = refused(None, "Pass the model that it returns. For a search, build a trainer for each trial.")
 
 
@@ -84,6 +89,12 @@ FIELDS = {
         "vllm_max_model_len": renamed("vllm_max_model_length", int),
         "wandb_log_unique_prompts": renamed("log_unique_prompts", bool),
     },
+    "ORPOConfig": WITHOUT_A_REFERENCE,
+    "CPOConfig": {
+        **WITHOUT_A_REFERENCE,
+        "max_target_length": renamed("max_completion_length", int),
+        "padding_value": PADDING,
+    },
     "ModelConfig": {
         "torch_dtype": dataclasses.replace(renamed("dtype"), read=given_dtype),
         "trust_remote_code": dataclasses.replace(no_effect(False, "Only scripts read it."), dates_the_script=False),
@@ -134,4 +145,6 @@ KEYWORDS = {
         "ref_adapter_name": ADAPTER_NAME,
         "tokenizer": TOKENIZER,
     },
+    "ORPOTrainer": {"tokenizer": TOKENIZER},
+    "CPOTrainer": {"tokenizer": TOKENIZER},
 }

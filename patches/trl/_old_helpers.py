@@ -33,6 +33,7 @@ class DataCollatorForCompletionOnlyLM(transformers.DataCollatorForLanguageModeli
     ) -> None:
         super().__init__(*args, mlm=mlm, **kwargs)
         self.response_template, self.instruction_template = response_template, instruction_template
+        self.response_token_ids: Any
         self.response_token_ids, self.instruction_token_ids = (
             self.tokenizer.encode(marker, add_special_tokens=False) if isinstance(marker, str) else marker
             for marker in (response_template, instruction_template)

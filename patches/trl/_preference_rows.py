@@ -21,6 +21,24 @@ def cut_rows(dataset: Any, config: Any, *, only_if_too_long: bool) -> Any:
     return dataset.map(cut, fn_kwargs=limits)
 
 
+def cut_joined(row: dict[str, Any], config: Any, total: int) -> dict[str, Any]:
+    """For ORPO and CPO, whose rows hold each answer behind its prompt."""
+    size, sides = len(row["prompt_input_ids"]), ANSWERS[:2]
+    parts = {
+        "prompt_ids": row["prompt_input_ids"],
+        **{f"{side}_ids": row[f"{side}_input_ids"][size:] for side in sides},
+    }
+    limit = vars(config)["max_prompt_length"]
+    cut = _cut_if_too_long("_ids", _kto_side(config) == "keep_start", total, parts, limit, None)
+    prompt = cut["prompt_ids"]
+    ids = {"prompt": prompt, **{side: prompt + cut[f"{side}_ids"] for side in sides}}
+    return {
+        **{f"{name}_input_ids": tokens for name, tokens in ids.items()},
+        **{f"{name}_attention_mask": [1] * len(tokens) for name, tokens in ids.items()},
+        **{f"{side}_labels": [-100] * len(prompt) + cut[f"{side}_ids"] for side in sides},
+    }
+
+
 def cuts_only_long_rows() -> bool:
     return era.predates("trl<0.12")
 

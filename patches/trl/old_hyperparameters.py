@@ -32,7 +32,7 @@ PATCH = Patch(
 say = announcer(__name__)
 # For each field: its old defaults, oldest first, each with the release that changed it.
 LOGGING = {"logging_steps": {"0.19": 500}}
-SYNCED_REFERENCE = {"ref_model_mixup_alpha": {"0.16": 0.9}, "ref_model_sync_steps": {"0.16": 64}}
+SYNCED_REFERENCE: dict[str, Any] = {"ref_model_mixup_alpha": {"0.16": 0.9}, "ref_model_sync_steps": {"0.16": 64}}
 HISTORY: dict[str, dict[str, dict[str, Any]]] = {
     "SFTConfig": {**LOGGING, "learning_rate": {"0.12": 5e-5}},
     "DPOConfig": {

@@ -30,12 +30,13 @@ PATCH = Patch(
         "trl.trainer.reward_config",
         "trl.trainer.kto_config",
         "trl.trainer.grpo_config",
+        "trl.trainer.base_config",
     ),
     needs=("transformers", "datasets"),
 )
 
 say = announcer(__name__)
-CONFIGS = ("SFTConfig", "DPOConfig", "RewardConfig", "KTOConfig", "GRPOConfig")
+CONFIGS = ("SFTConfig", "DPOConfig", "RewardConfig", "KTOConfig", "GRPOConfig", "_BaseConfig")
 CHECKPOINTING = ("gradient_checkpointing", "activation_checkpointing")
 _unasked: dict[int, tuple[weakref.ref[Any], set[str]]] = {}  # what each config has turned on by itself
 
@@ -68,6 +69,8 @@ def apply(edit: Editor) -> None:
 
 
 def restore(config: str, edit: Editor) -> None:
+    if not edit.has(config):
+        return
     edit.wrap(f"{config}.__post_init__", settle_the_defaults)
     edit.wrap(f"{config}.__setattr__", note_the_choice)
     if getattr(edit.module, config).gradient_checkpointing is True:  # None tells the default from a choice

@@ -1,4 +1,4 @@
-"""DPOTrainer, KTOTrainer and GRPOTrainer no longer act on several options that older scripts set.
+"""trl's preference trainers and GRPOTrainer no longer act on several options that older scripts set.
 
 `max_prompt_length` and `max_completion_length` cut the rows again, where trl now drops a row with a long prompt.
 For an old script, DPO's reference is again a copy of the model in memory, or the model without its adapter, and
@@ -8,6 +8,7 @@ For an old script, DPO's reference is again a copy of the model in memory, or th
 from __future__ import annotations
 
 import importlib
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from compatshim.patch import Editor, Original, Patch, announcer
 
 from .._shadow import shadowed
 from ._calls import by_name, is_peft
-from ._preference_rows import cut_rows, cuts_only_long_rows
+from ._preference_rows import cut_joined, cut_rows, cuts_only_long_rows
 
 PATCH = Patch(
     summary="Act on max_prompt_length, label_smoothing and the reference model as older trl did.",
@@ -25,7 +26,13 @@ PATCH = Patch(
     module="trl",
     symptom=("other rows", "another loss"),
     remedy="Cut the prompts in the dataset, and pass ref_model.",
-    also=("trl.trainer.dpo_trainer", "trl.trainer.kto_trainer", "trl.trainer.grpo_trainer"),
+    also=(
+        "trl.trainer.dpo_trainer",
+        "trl.trainer.kto_trainer",
+        "trl.trainer.grpo_trainer",
+        "trl.experimental.orpo.orpo_trainer",
+        "trl.experimental.cpo.cpo_trainer",
+    ),
     needs=("transformers", "datasets"),
 )
 
@@ -37,6 +44,8 @@ def apply(edit: Editor) -> None:
     if versions.holds("trl>=1.8"):  # before that, it was in trl.experimental
         edit.also("trl.trainer.kto_trainer", restore_for_kto)
     edit.also("trl.trainer.grpo_trainer", restore_for_grpo)
+    edit.also(PATCH.also[3], lambda there: restore_without_a_reference(there, "ORPOTrainer"))
+    edit.also(PATCH.also[4], lambda there: restore_without_a_reference(there, "CPOTrainer"))
 
 
 def restore_for_dpo(edit: Editor) -> None:
@@ -55,6 +64,25 @@ def restore_for_grpo(edit: Editor) -> None:
         edit.wrap("GRPOTrainer._tokenize_prompts", keep_the_prompts_end)
 
 
+def restore_without_a_reference(edit: Editor, trainer: str) -> None:
+    edit.wrap(f"{trainer}.__init__", keep_the_config_at_hand)
+    edit.wrap(f"{trainer}.tokenize_row", cut_the_joined_row)
+
+
+def keep_the_config_at_hand(original: Original, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    trainer.args = by_name(original, args, kwargs).get("args")  # rows are tokenized before Trainer stores it
+    original(trainer, *args, **kwargs)
+
+
+def cut_the_joined_row(original: Original, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not vars(trainer.args).get("max_prompt_length") or trainer.is_encoder_decoder:
+        return original(trainer, *args, **kwargs)
+    with shadowed(trainer, "max_length", sys.maxsize):
+        row = original(trainer, *args, **kwargs)
+    say("rows are cut to max_prompt_length, which trl no longer has.")
+    return cut_joined(row, trainer.args, trainer.max_length)
+
+
 def choose_the_reference(original: Original, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
     call = by_name(original, args, kwargs)
     model, config = call.get("model"), call.get("args")
@@ -65,7 +93,7 @@ def choose_the_reference(original: Original, trainer: Any, /, *args: Any, **kwar
     if era.predates("trl<0.15") and "truncation_mode" in config.__dataclass_fields__:
         config.truncation_mode = "keep_start"  # it was about the prompt then, and is about the whole row now
     if is_peft(model) and call.get("peft_config") is not None:
-        model = call["model"] = model.merge_and_unload()
+        model = call["model"] = call["model"].merge_and_unload()
     if isinstance(call.get("ref_model"), str):
         call["ref_model"] = load(call["ref_model"], vars(config).get("ref_model_init_kwargs"))
     alone = call.get("ref_model") is None and call.get("peft_config") is None and not isinstance(model, str)

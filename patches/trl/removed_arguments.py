@@ -28,6 +28,8 @@ PATCH = Patch(
         "trl.trainer.dpo_config",
         "trl.trainer.kto_config",
         "trl.trainer.grpo_config",
+        "trl.experimental.orpo.orpo_config",
+        "trl.experimental.cpo.cpo_config",
         "trl.trainer.model_config",
         "trl.scripts.utils",
         "trl.scripts._hf_argparser",

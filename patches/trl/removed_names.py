@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from compatshim import versions
 from compatshim.patch import Editor, Patch
 
-from .._names import OldModule, OldNames, installed, moved
+from .._names import OldModule, OldNames, installed, moved, value
 
 PATCH = Patch(
     summary="Import the names and modules that trl has moved or removed.",
@@ -44,6 +45,8 @@ NAMES = OldNames(
         "is_liger_available": installed("liger_kernel"),
         "is_llmblender_available": installed("llm_blender"),
         "is_pil_available": installed("PIL"),
+        "is_accelerate_greater_20_0|is_torch_greater_2_0": value(lambda: True),
+        "is_transformers_greater_than": value(lambda version: versions.holds(f"transformers>{version}")),
         "set_seed": moved("transformers.set_seed"),
         "(DPO|SFT|Dpo|Sft)ScriptArguments": moved("trl.ScriptArguments"),
     },

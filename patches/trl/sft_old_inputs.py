@@ -109,9 +109,8 @@ def leave_the_labels_to_the_collator(original: Original, trainer: Any, dataset: 
 
 
 def needs_its_own_forward(call: dict[str, Any]) -> bool:
-    model, adapter = call.get("model"), call.get("peft_config")
-    if isinstance(model, str):
-        model = None
+    model: Any = None if isinstance(call.get("model"), str) else call.get("model")
+    adapter = call.get("peft_config")
     base = model.get_base_model() if is_peft(model) else model
     head = model.get_output_embeddings() if model is not None else None
     adapts_the_head = hasattr(head, "base_layer") or "lm_head" in (getattr(adapter, "target_modules", None) or ())

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,8 @@ PATCH = Patch(
         "trl.trainer.dpo_trainer",
         "trl.trainer.reward_trainer",
         "trl.trainer.kto_trainer",
+        "trl.experimental.orpo.orpo_trainer",
+        "trl.experimental.cpo.cpo_trainer",
     ),
     needs=("transformers", "datasets"),
 )
@@ -60,7 +63,7 @@ def take_old_keywords(name: str, original: Original, trainer: Any, /, *args: Any
             KEYWORDS[name][keyword].check(keyword, call[keyword], f"trl {last}")
             old[keyword] = call.pop(keyword)
     old = {keyword: value for keyword, value in old.items() if value is not None}
-    config_class = getattr(importlib.import_module("trl"), name.replace("Trainer", "Config"))
+    config_class = getattr(sys.modules[inspect.unwrap(original).__module__], name.replace("Trainer", "Config"))
     settings = {keyword: value for keyword, value in old.items() if KEYWORDS[name][keyword] is TO_THE_CONFIG}
     if needs_a_config(name, call.get("args"), config_class, settings):
         call["args"] = as_config(call.get("args"), config_class)
