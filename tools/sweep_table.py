@@ -20,8 +20,8 @@ was run, on CPUs. It takes the last patch release of each minor release, a few e
 DeepSpeed every release. Give it pins such as `'deepspeed==0.18.*'` for a part, or `--new` for what has no result yet.
 `--bisect` runs every third release, and the others only between two that differ.
 
-A figure is the size of the weights' change over the right one's, with three micro-batches to a step. Where it is near 1,
-the direction is wrong. A row shows the faults of the whole stack, so some belong to another of its libraries.
+A figure is the size of the weights' change over the right one's, with three micro-batches to a step. Where it is near
+1, the direction is wrong. A row shows the faults of the whole stack, so some belong to another of its libraries.
 """
 
 Results = dict[str, dict[str, dict[str, Any]]]  # by library and release

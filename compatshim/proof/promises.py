@@ -23,6 +23,7 @@ ORDER = "COMPATSHIM_CHECK"  # what to run and where the results go, as JSON
 GROUPS = {"1 process": 0, "DDP": 2, "ZeRO": 2}  # with the number of ranks
 TRAINER = ("transformers", "accelerate")
 FLOAT32_SUMS = {"grad_accum_dtype": "fp32"}
+ZERO = ("deepspeed", "accelerate>=0.29")  # an earlier accelerate starts DeepSpeed only on CUDA
 HAS_FLOAT16 = ("torch>=2.4", "deepspeed>=0.15")
 
 
@@ -46,7 +47,7 @@ class Scenario:
 
     @property
     def refusal(self) -> versions.Refusal | None:
-        return versions.refusal(("torch", *self.needs, *(["deepspeed"] if self.group == "ZeRO" else [])))
+        return versions.refusal(("torch", *self.needs, *(ZERO if self.group == "ZeRO" else ())))
 
     def measure(self, device: str, folder: Path) -> Measurement:
         module_name, function = self.function.split(".")

@@ -109,7 +109,8 @@ def follow_the_stock_step(original: Original, trainer: Any, model: Any, inputs: 
         if count is not None and len(args) == 2 and not kwargs:
             kwargs[COUNT] = count  # 4.47.0 and 4.48.0 withhold it from the models that use it
         loss = compute_loss(*args, **kwargs)
-        step.computed = loss.clone() if torch.is_tensor(loss) else None  # 4.46.1 scales it in place
+        if torch.is_tensor(loss):  # DataParallel gives one for each GPU, and 4.46.1 scales it in place
+            step.computed = loss.mean() if loss.dim() else loss.clone()
         return loss
 
     step.in_stock_step, step.corrected = True, None
@@ -152,9 +153,7 @@ def weigh(run: Run, step: Step, backward: Original, loss: Any, **options: Any) -
     accelerator = run.trainer.accelerator
     divisor = later_divisor(accelerator, options)
     if run.is_mean(step.watch):
-        mean = step.computed if step.computed is not None else loss
-        mean = mean.mean() if mean.dim() else mean
-        right = mean / run.micro_batches()
+        right = (loss if step.computed is None else step.computed) / run.micro_batches()
         compare_once(run, loss, divisor, right)
     elif run.expects_a_divider or not (step.in_stock_step or step.watch.use is Use.IN_LOSS):
         return backward(loss, **options)
@@ -191,7 +190,7 @@ def compare_once(run: Run, loss: Any, divisor: int, right: Any) -> None:
     """Reading a loss waits for the GPU, so it is done once for each length of accumulation."""
     if run.micro_batches() not in run.compared:
         run.compared.add(run.micro_batches())
-        ratio = float(loss.detach().mean() / divisor / right.detach())
+        ratio = float(loss.detach().mean() / divisor / right.detach().mean())
         if abs(ratio - 1) > 0.02:
             say(
                 f"this loss is one micro-batch's mean, and its gradient and logged value would be {ratio:.3g} times "

@@ -104,11 +104,10 @@ def unseeded_sampler(handler: Any) -> Any:
 def generators(sampler: Any) -> dict[str, Any]:
     import numpy
 
-    name, key, *rest = numpy.random.get_state()
-    own = getattr(sampler, "generator", None)
+    of_numpy, own = numpy.random.get_state(), getattr(sampler, "generator", None)
     return {
         "python": random.getstate(),
-        "numpy": [name, key.tolist(), *rest],
+        "numpy": [of_numpy[0], of_numpy[1].tolist(), *of_numpy[2:]] if isinstance(of_numpy, tuple) else None,
         "torch": torch.get_rng_state().numpy().tobytes().hex(),
         "sampler": own.get_state().numpy().tobytes().hex() if isinstance(own, torch.Generator) else None,
     }
@@ -126,7 +125,8 @@ def restore(path: Path, sampler: Any, state: Any) -> bool:
         saved = json.loads(path.read_text(encoding="utf-8-sig"))
         version, key, gauss = saved["python"]
         random.setstate((version, tuple(key), gauss))
-        numpy.random.set_state(tuple(saved["numpy"]))
+        if saved["numpy"]:
+            numpy.random.set_state(tuple(saved["numpy"]))
         torch.set_rng_state(as_bytes(saved["torch"]))
         if saved["sampler"] and isinstance(getattr(sampler, "generator", None), torch.Generator):
             sampler.generator.set_state(as_bytes(saved["sampler"]))
@@ -137,7 +137,7 @@ def restore(path: Path, sampler: Any, state: Any) -> bool:
 
 
 def as_bytes(digits: str) -> torch.Tensor:
-    return torch.tensor(list(bytes.fromhex(digits)), dtype=torch.uint8)
+    return torch.tensor(list(bytes.fromhex(digits)), dtype=torch.uint8, device="cpu")
 
 
 def reproduce(device: str, folder: Path) -> None:
