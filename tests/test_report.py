@@ -24,7 +24,7 @@ def test_the_table_is_aligned_fits_100_columns_and_starts_with_what_applies(empt
     assert max(map(len, output.splitlines())) <= 100
     header, *rows = output.split("\n\n")[1].splitlines()
     states = [row[header.index("STATE") : header.index("WHAT")].rstrip() for row in rows if not row.startswith(" ")]
-    assert list(dict.fromkeys(states)) == ["ready", "opt-in", "unknown version", "not installed"]
+    assert list(dict.fromkeys(states)) == ["ready", "opt-in", "unknown version", "not needed", "not installed"]
 
 
 def test_json_gives_the_reason(toy):

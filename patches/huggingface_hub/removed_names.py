@@ -38,11 +38,11 @@ def apply(edit: Editor) -> None:
 
 def provide(module: str, name: str) -> object:
     restored = {
-        "huggingface_hub.cached_download": lambda: cached_download,
-        "huggingface_hub.HfFolder": lambda: HfFolder,
-        "huggingface_hub.constants.hf_cache_home": lambda: sys.modules[module].HF_HOME,
+        "huggingface_hub.cached_download": cached_download,
+        "huggingface_hub.HfFolder": HfFolder,
+        "huggingface_hub.constants.hf_cache_home": vars(sys.modules[module]).get("HF_HOME"),
     }.get(f"{module}.{name}")
-    return MISSING if restored is None or callers.of_name().probing else restored()
+    return MISSING if restored is None or callers.of_name().probing else restored
 
 
 def cached_download(url: str, *, force_filename: str | None = None, **options: Any) -> str:
