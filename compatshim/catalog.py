@@ -28,6 +28,10 @@ def declaration(path: Path) -> Patch:
     return Patch(**{str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords})
 
 
+def cause(patch_id: str) -> str:
+    return ast.get_docstring(ast.parse(files()[patch_id].read_text(encoding="utf-8"))) or ""
+
+
 def declarations() -> dict[str, Patch]:
     return {patch_id: declaration(path) for patch_id, path in files().items()}
 

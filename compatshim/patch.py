@@ -29,6 +29,7 @@ class Patch:
     module: str  # `apply` runs when this module has been imported
     symptom: str | tuple[str, ...]  # the reproducer's error without the patch holds one of these
     remedy: str  # how to stop needing the patch
+    errors: tuple[str, ...] = ()  # for `explain`: the patterns of the errors that it answers; see signatures.py
     also: tuple[str, ...] = ()  # the modules named in `edit.also`: each must be watched before its import starts
     written_for: str = ""  # old arithmetic waits until the script is declared to be for these releases
     cost: str = ""  # any collective, memory or noise that the patch adds

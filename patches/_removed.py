@@ -17,6 +17,10 @@ def last_releases(part: str, owner: str) -> dict[str, str]:
     return {name: release for release, names in _data()[part].get(owner, {}).items() for name in names.split()}
 
 
+def owners(part: str) -> list[str]:
+    return list(_data()[part])
+
+
 def is_gone(library: str, last_release: str) -> bool:
     installed = versions.find(library)
     if installed is None or installed.version is None:

@@ -53,6 +53,8 @@ def run(entry: Entry, wanted: list[str], jobs: list[str]) -> dict[str, Any]:
     in_range = {row["id"] for row in report["patches"] if row["state"] not in ("not needed", "not installed")}
     chosen = [patch_id for patch_id in wanted if patch_id in in_range]
     rows = entry.compatshim("verify", "--verbose", *jobs, *chosen)["results"] if chosen else []
+    for row in filter(lambda row: row["unexplained"], rows):
+        print(f"`explain` doesn't know the error of {row['id']}: {row['unexplained']}", flush=True)
     results = {row["id"]: {key: row[key] for key in ("verdict", "note") if row[key]} for row in rows}
     with patch_table.DATA.open("r+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import json
 from collections.abc import Iterable
 from typing import Any
@@ -41,7 +40,7 @@ def section(patch_id: str, patch: Patch) -> str:
         "Cost": patch.cost,
         "To stop needing it": patch.remedy.replace("_", r"\_"),
     }
-    cause = ast.get_docstring(ast.parse(catalog.files()[patch_id].read_text()))
+    cause = catalog.cause(patch_id)
     listing = "".join(f"- **{name}:** {value}\n" for name, value in facts.items() if value)
     return f"### {patch_id}\n\n{patch.summary}\n\n{cause}\n\n{listing}"
 

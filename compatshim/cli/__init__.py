@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import compatshim
-from compatshim.cli import check, enable, report, run, verify
+from compatshim.cli import check, enable, explain, report, run, verify
 from compatshim.cli.output import CommandError
 from compatshim.settings import BadSetting
 
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="compatshim", description="Keep training scripts correct on the installed library versions.")
     parser.add_argument("--version", action="version", version=f"compatshim {compatshim.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (report, run, verify, check, enable):
+    for module in (report, explain, run, verify, check, enable):
         module.register(commands.add_parser)
     try:
         options = parser.parse_args(argv)

@@ -120,5 +120,9 @@ def _messages(error: BaseException | None) -> str:
     return "\n".join(lines)
 
 
+def run(job: str) -> NoReturn:
+    _exit_with(lambda: main(Job(**json.loads(job))))
+
+
 if __name__ == "__main__":
-    _exit_with(lambda: main(Job(**json.loads(sys.argv[1]))))
+    run(sys.argv[1])

@@ -14,6 +14,9 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from compatshim.proof.warm import WarmProcess
 
 NOT_RUN = 77  # the child's exit status when the device is absent
 OUTPUT_KEPT = 20_000
@@ -62,7 +65,12 @@ class Outcome:
 
 
 def launch(
-    job: Job, variables: dict[str, str], timeout: float, stop: threading.Event | None = None, python: str = sys.executable
+    job: Job,
+    variables: dict[str, str],
+    timeout: float,
+    stop: threading.Event | None = None,
+    warm: WarmProcess | None = None,
+    python: str = sys.executable,
 ) -> Outcome:
     stop = stop or threading.Event()
     if stop.is_set():
@@ -72,15 +80,9 @@ def launch(
         command = [python, "-m", "compatshim.proof.child", json.dumps(dataclasses.asdict(job))]
         environment = {**_environment(job.device, scratch), **variables}
         with (folder / "output").open("wb") as log:
-            child = subprocess.Popen(
-                command,
-                cwd=folder,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+            forked = warm if warm is not None and warm.start(command[-1], folder, environment) else None
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": subprocess.STDOUT}
+            child = forked or subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True, **streams)
             status = _wait(child, timeout, stop)
         output = (folder / "output").read_text(errors="replace")[-OUTPUT_KEPT:]
         errors = [path.read_text(errors="replace") for path in sorted(folder.glob("error-*"))]
@@ -91,7 +93,11 @@ def launch(
     return Outcome(status == 0, "\n".join(errors), output, not_run=status == NOT_RUN)
 
 
-def _wait(child: subprocess.Popen[bytes], timeout: float, stop: threading.Event) -> int | None:
+def warm_process() -> WarmProcess:
+    return WarmProcess(_environment("cpu", tempfile.gettempdir()))
+
+
+def _wait(child: subprocess.Popen[bytes] | WarmProcess, timeout: float, stop: threading.Event) -> int | None:
     deadline = time.monotonic() + timeout
     try:
         while child.poll() is None and time.monotonic() < deadline and not stop.wait(0.05):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import io
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 
-from compatshim import catalog, versions
+from compatshim import catalog, logs, signatures, versions
 from compatshim.patch import Patch
-from compatshim.proof.launch import Job, Outcome, launch
+from compatshim.proof.launch import Job, Outcome, launch, warm_process
+from compatshim.proof.warm import WarmProcess
 
 BAD = ("broken", "harmful", "inconclusive")
 STAND_IN = "a stand-in for the CUDA driver was used"
@@ -24,34 +26,66 @@ class Result:
     stand_in: bool = False
     seconds: float = 0.0
     output: str = ""  # of the run behind a bad verdict
+    unexplained: str = ""  # the error without the patch, if the patch lists errors and `explain` doesn't know this one
 
 
 def prove_all(ids: list[str], device: str, jobs: int, timeout: float) -> Iterator[Result]:
     """Yield the results as they come."""
     stop = threading.Event()
-    with ThreadPoolExecutor(jobs) as pool:
-        try:
-            for future in as_completed([pool.submit(prove, patch_id, device, timeout, stop) for patch_id in ids]):
-                yield future.result()
-        finally:
-            stop.set()
+    warm: dict[int, WarmProcess] = {}
+
+    def prove_in_a_thread(patch_id: str) -> Result:
+        """A fork can't show a fault in torch's own import, so any other verdict is checked in fresh processes."""
+        if device == "cpu" and can_start_warm(catalog.declaration(catalog.files()[patch_id])):
+            if threading.get_ident() not in warm:
+                warm[threading.get_ident()] = warm_process()
+            result = prove(patch_id, device, timeout, stop, warm[threading.get_ident()])
+            if result.verdict in ("proven", "not run"):
+                return result
+        return prove(patch_id, device, timeout, stop)
+
+    try:
+        with ThreadPoolExecutor(jobs) as pool:
+            try:
+                for future in as_completed([pool.submit(prove_in_a_thread, patch_id) for patch_id in ids]):
+                    yield future.result()
+            finally:
+                stop.set()
+    finally:
+        for process in warm.values():
+            process.close()
 
 
-def prove(patch_id: str, device: str, timeout: float = 300, stop: threading.Event | None = None) -> Result:
+def can_start_warm(patch: Patch) -> bool:
+    touches_torch = any(module.partition(".")[0] == "torch" for module in (patch.module, *patch.also))
+    return not touches_torch and versions.holds("torch") and not versions.refusal(patch.when)
+
+
+def prove(
+    patch_id: str,
+    device: str,
+    timeout: float = 300,
+    stop: threading.Event | None = None,
+    warm: WarmProcess | None = None,
+) -> Result:
     started = time.monotonic()
     patch = catalog.declaration(catalog.files()[patch_id])
     absent = versions.refusal([*versions.libraries_in(patch.when), *patch.needs])
     if absent:
         return Result(patch_id, "not run", f"the reproducer can't run here: {absent.reason}")
     job = job_for(patch_id, patch, device)
-    off = launch(job, {"COMPATSHIM_DISABLE": patch_id}, timeout, stop)
+    off = launch(job, {"COMPATSHIM_DISABLE": patch_id}, timeout, stop, warm)
     if off.not_run:
         return Result(patch_id, "not run", off.error)
-    on = launch(job, {"COMPATSHIM_ENABLE": patch_id}, timeout, stop)
+    on = launch(job, {"COMPATSHIM_ENABLE": patch_id}, timeout, stop, warm)
     verdict, note, output = judge(patch, off, on)
     stand_in = patch.harness == "cuda_driver" and device == "cpu"
     note = "; ".join(filter(None, [note, STAND_IN if stand_in else ""]))
-    return Result(patch_id, verdict, note, stand_in, round(time.monotonic() - started, 1), output)
+    explained = patch_id in signatures.answers(logs.errors(io.BytesIO(off.output.encode())))
+    unexplained = (
+        off.headline if patch.errors and not (explained or off.passed or "AssertionError" in off.headline) else ""
+    )
+    return Result(patch_id, verdict, note, stand_in, round(time.monotonic() - started, 1), output, unexplained)
 
 
 def job_for(patch_id: str, patch: Patch, device: str) -> Job:

@@ -24,6 +24,10 @@ PATCH = Patch(
     module="transformers.training_args",
     also=("accelerate.accelerator",),
     symptom=("train_micro_batch_size_per_gpu", "properly initialize your accelerator", "mixed_precision'"),
+    errors=(
+        "accelerate/ >> train_micro_batch_size_per_gpu|properly initialize your accelerator",
+        "AcceleratorState has already been initialized and cannot be changed",
+    ),
     remedy="Pass Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=...)).",
     ranks=2,
     harness="deepspeed",

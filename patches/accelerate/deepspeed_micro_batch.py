@@ -18,6 +18,7 @@ PATCH = Patch(
     when=("accelerate>=0.21", "deepspeed"),
     module="accelerate.accelerator",
     symptom="has `None` as batch size",
+    errors=("has `None` as batch size",),
     remedy="Set train_micro_batch_size_per_gpu to a number in the DeepSpeed config.",
     needs=("transformers",),
     ranks=2,

@@ -19,6 +19,7 @@ PATCH = Patch(
     when=("accelerate<1.9", "deepspeed>=0.16"),
     module="accelerate.accelerator",
     symptom="no_sync context manager",
+    errors=("no_sync context manager is incompatible",),
     remedy="Upgrade to accelerate 1.9 or later.",
     needs=("transformers",),
     ranks=2,

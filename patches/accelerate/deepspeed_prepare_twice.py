@@ -15,6 +15,7 @@ PATCH = Patch(
     when=("accelerate>=0.21", "deepspeed"),
     module="accelerate.accelerator",
     symptom=("KeyError: tensor", "a second engine was built"),
+    errors=("deepspeed/ >> KeyError: (tensor|Parameter containing)",),
     remedy="Prepare each model once.",
     needs=("transformers",),
     ranks=2,

@@ -23,6 +23,7 @@ PATCH = Patch(
     when=("accelerate>=0.21", "torch>=2.1"),
     module="accelerate.accelerator",
     symptom=("no attribute '_tied_weights_keys'", "the weights came untied"),
+    errors=("has no attribute '_tied_weights_keys'",),
     remedy="List the full path of each tied weight in the outermost model's _tied_weights_keys.",
     needs=("torch>=2.4", "accelerate>=1.0", "transformers", "peft"),
     ranks=2,

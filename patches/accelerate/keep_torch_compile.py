@@ -13,6 +13,7 @@ PATCH = Patch(
     when=("accelerate<1.3", "transformers>=4.52"),
     module="accelerate.accelerator",
     symptom="unexpected keyword argument 'keep_torch_compile'",
+    errors=("unexpected keyword argument 'keep_torch_compile'",),
     remedy="Upgrade to accelerate 1.3 or later.",
     needs=("peft",),
 )

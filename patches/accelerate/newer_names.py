@@ -18,6 +18,7 @@ PATCH = Patch(
     when=("accelerate<1.2", "peft>=0.15 or transformers>=4.43,<4.45 or transformers==5.0.*"),
     module="accelerate",
     symptom="cannot import name",
+    errors=(r"/(peft|trl|transformers)/ >> cannot import name '(?!{names:accelerate.*}')\w+' from 'accelerate",),
     remedy="Upgrade to accelerate 1.2 or later.",
     also=("accelerate.utils", "accelerate.utils.memory", "accelerate.utils.modeling"),
     needs=("peft", "transformers"),

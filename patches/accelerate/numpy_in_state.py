@@ -21,6 +21,7 @@ PATCH = Patch(
     when=("accelerate>=0.21", "torch>=2.4", "torch>=2.6 or accelerate>=1.1"),
     module="accelerate.checkpointing",
     symptom=("times the uninterrupted run's", "Weights only load failed", "KeyError: 'step'"),
+    errors=("accelerate/checkpointing.py >> Weights only load failed",),
     remedy="Resume with accelerate 1.1 or later and the NumPy that wrote the state.",
     needs=("transformers",),
 )

@@ -16,6 +16,7 @@ PATCH = Patch(
     when=("accelerate>=0.30,<0.34", "transformers>=4.45"),
     module="accelerate.optimizer",
     symptom="object has no attribute 'train'",
+    errors=("accelerate/optimizer.py >> has no attribute '(train|eval)'", "'AdamW' object has no attribute 'train'"),
     remedy="Upgrade to accelerate 0.34 or later.",
     needs=("peft",),
 )

@@ -22,6 +22,7 @@ PATCH = Patch(
     when=("accelerate>=0.21", "torch>=2.1"),
     module="accelerate.accelerator",
     symptom=("not already have FSDP applied", "FSDP auto wrapping requires"),
+    errors=("not already have FSDP applied|FSDP auto wrapping requires",),
     remedy="Prepare each model once.",
     needs=("torch>=2.4", "accelerate>=1.0", "transformers"),
     ranks=2,

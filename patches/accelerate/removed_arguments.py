@@ -23,6 +23,11 @@ PATCH = Patch(
     when=("accelerate>=1.0",),
     module="accelerate.accelerator",
     symptom="unexpected keyword argument 'dispatch_batches'",
+    errors=(
+        "Accelerator.*unexpected keyword argument '{keywords:Accelerator}'",
+        "DistributedType >> AttributeError: TPU$",
+        "'(Accelerator|AcceleratorState|DistributedType)' (object )?has no attribute '(use_fp16|TPU)'",
+    ),
     remedy="Pass dataloader_config=DataLoaderConfiguration(...).",
     also=("accelerate.state", "accelerate.utils.dataclasses"),
 )

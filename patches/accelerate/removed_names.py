@@ -14,6 +14,7 @@ PATCH = Patch(
     when=("accelerate>=0.28",),
     module="accelerate",
     symptom="cannot import name",
+    errors=("cannot import name '{names:accelerate.*}' from 'accelerate",),
     remedy="Use the present names, such as is_torch_xla_available.",
     also=("accelerate.utils",),
 )

@@ -18,6 +18,7 @@ PATCH = Patch(
     when=("accelerate<0.26", "transformers>=4.38"),
     module="accelerate.accelerator",
     symptom="unexpected keyword argument 'use_seedable_sampler'",
+    errors=("unexpected keyword argument 'use_seedable_sampler'",),
     remedy="Upgrade to accelerate 0.26 or later.",
     needs=("peft",),
 )

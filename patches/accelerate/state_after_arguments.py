@@ -18,6 +18,7 @@ PATCH = Patch(
     module="transformers.training_args",
     also=("accelerate.state", "accelerate.accelerator"),
     symptom="_reset_state()",
+    errors=(r"AcceleratorState. object has no attribute .*_reset_state\(\)",),
     remedy="Make the TrainingArguments before the Accelerator.",
     needs=("deepspeed",),
     ranks=2,

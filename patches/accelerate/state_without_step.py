@@ -20,6 +20,7 @@ PATCH = Patch(
     when=("accelerate>=0.32,<0.34",),
     module="accelerate.checkpointing",
     symptom="KeyError: 'step'",
+    errors=("accelerate/ >> KeyError: 'step'",),
     remedy="Upgrade to accelerate 1.1 or later.",
     needs=("transformers", "torch<2.6"),
 )

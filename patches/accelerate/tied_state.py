@@ -17,6 +17,7 @@ PATCH = Patch(
     when=("accelerate>=0.25,<0.33",),
     module="accelerate.checkpointing",
     symptom="Missing key(s) in state_dict",
+    errors=("accelerate/checkpointing.py >> in loading state_dict ... Missing key",),
     remedy="Upgrade to accelerate 0.33 or later.",
     needs=("transformers",),
 )

@@ -16,6 +16,7 @@ PATCH = Patch(
     when=("accelerate>=1.7,<1.13",),
     module="accelerate.utils.other",
     symptom="_orig_mod",
+    errors=("accelerate/utils/other.py >> _orig_mod",),
     remedy="Upgrade to accelerate 1.13, or compile in place with module.compile().",
 )
 

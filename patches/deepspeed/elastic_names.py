@@ -17,6 +17,7 @@ PATCH = Patch(
     when=("deepspeed<0.14.4", "torch>=2.4"),
     module="torch.distributed.elastic.agent.server.api",
     symptom="from 'torch.distributed.elastic.agent.server.api'",
+    errors=("cannot import name '(log|_get_socket_with_port)' from 'torch.distributed.elastic",),
     remedy="Upgrade to DeepSpeed 0.14.4 or later.",
     needs=("accelerate", "peft", "transformers", "deepspeed>=0.13.5"),
     ranks=2,

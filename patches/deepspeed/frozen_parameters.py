@@ -17,6 +17,7 @@ PATCH = Patch(
     when=("deepspeed<0.13.5", "transformers>=5"),
     module="deepspeed.runtime.engine",
     symptom="unexpected keyword argument 'exclude_frozen_parameters'",
+    errors=("unexpected keyword argument 'exclude_frozen_parameters'",),
     remedy="Upgrade to DeepSpeed 0.13.5 or later.",
     cost="Rank 0 holds the whole model in CPU memory while it saves.",
     needs=("accelerate", "peft"),

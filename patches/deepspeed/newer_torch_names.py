@@ -21,6 +21,7 @@ PATCH = Patch(
     when=("deepspeed>=0.18.7,<0.19.6", "torch<2.4"),
     module="torch",
     symptom=("has no attribute 'custom_op'", "has no attribute 'custom_fwd'"),
+    errors=(r"deepspeed/ >> module 'torch.\w+' has no attribute 'custom_(op|fwd|bwd)'",),
     remedy="Upgrade to torch 2.4 or DeepSpeed 0.19.9.",
     also=("torch._subclasses.fake_tensor", "torch.amp", "torch.library", "torch.utils._sympy.functions"),
     needs=("accelerate", "peft", "transformers"),

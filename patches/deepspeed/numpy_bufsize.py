@@ -18,6 +18,7 @@ PATCH = Patch(
     when=("deepspeed<0.14.4", "numpy>=2"),
     module="numpy",
     symptom="cannot import name 'BUFSIZE'",
+    errors=("cannot import name 'BUFSIZE' from 'numpy'",),
     remedy="Upgrade to DeepSpeed 0.14.4 or later.",
 )
 

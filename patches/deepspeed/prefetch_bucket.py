@@ -16,6 +16,7 @@ PATCH = Patch(
     when=("deepspeed>=0.15", "transformers<4.45 or accelerate<0.31"),
     module="deepspeed.runtime.zero.config",
     symptom="validation error for DeepSpeedZeroConfig",
+    errors=("validation errors? for DeepSpeedZeroConfig ... stage3_prefetch_bucket_size",),
     remedy="Upgrade to transformers 4.45 and accelerate 0.31, or set the size to a whole number.",
     needs=("accelerate", "peft", "transformers<4.45"),
     ranks=2,

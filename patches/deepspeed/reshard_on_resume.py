@@ -30,6 +30,7 @@ PATCH = Patch(
     when=("deepspeed>=0.15", "torch>=2.1"),
     module="deepspeed.runtime.engine",
     symptom="DP world size",
+    errors=("used a DP world size of",),
     remedy="Convert with deepspeed.checkpoint.ds_to_universal, and set load_universal in the config.",
     cost="Up to twice the checkpoint's size beside it until it is loaded, on a disk that all ranks see, and two "
     "collectives in which they wait for rank 0.",

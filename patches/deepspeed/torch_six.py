@@ -22,6 +22,7 @@ PATCH = Patch(
     when=("deepspeed<0.8.2", "torch>=2"),
     module="torch",
     symptom="No module named 'torch._six'",
+    errors=("deepspeed/ >> No module named 'torch._six'",),
     remedy="Upgrade to DeepSpeed 0.8.2 or later.",
     needs=("accelerate",),
 )

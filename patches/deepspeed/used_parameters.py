@@ -13,6 +13,7 @@ PATCH = Patch(
     when=("deepspeed>=0.18.3", "torch>=2.1,<2.3"),
     module="torch.autograd.graph",
     symptom="requires internal PyTorch APIs",
+    errors=("count_used_parameters_in_backward|requires internal PyTorch APIs",),
     remedy="Upgrade to torch 2.3 or later.",
     needs=("accelerate", "peft", "transformers"),
     ranks=2,

@@ -18,6 +18,7 @@ PATCH = Patch(
     when=("deepspeed<0.16", "torch>=2.6"),
     module="deepspeed.runtime.engine",
     symptom="Weights only load failed",
+    errors=("deepspeed/ >> Weights only load failed",),
     remedy="Use a torch before 2.6 with this DeepSpeed.",
     needs=("transformers", "accelerate"),
     ranks=2,

@@ -18,6 +18,7 @@ PATCH = Patch(
     when=("huggingface_hub<0.23", "accelerate>=0.32 or peft>=0.12"),
     module="huggingface_hub",
     symptom=("cannot import name 'split_torch_state_dict_into_shards'", "huggingface_hub.errors"),
+    errors=("cannot import name 'split_torch_state_dict_into_shards'|No module named 'huggingface_hub.errors'",),
     remedy="Upgrade to huggingface_hub 0.23 or later.",
     also=("huggingface_hub.errors",),
     needs=("accelerate>=0.32", "huggingface_hub<0.21", "peft", "transformers"),

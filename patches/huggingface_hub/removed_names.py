@@ -22,6 +22,7 @@ PATCH = Patch(
     when=("huggingface_hub>=0.26",),
     module="huggingface_hub",
     symptom=("cannot import name 'cached_download'", "cannot import name 'HfFolder'"),
+    errors=("cannot import name '(cached_download|HfFolder)' from 'huggingface_hub",),
     remedy="Upgrade the package that imports them, or call hf_hub_download and get_token.",
     also=("huggingface_hub.constants",),
 )

@@ -14,6 +14,7 @@ PATCH = Patch(
     when=("peft>=0.7,<0.14",),
     module="peft.utils.other",
     symptom="Could not find the transformer layer class",
+    errors=("peft/ >> Could not find the transformer layer class",),
     remedy="Upgrade to peft 0.14 or later.",
     needs=("torch>=2.4", "transformers>=4.40", "accelerate"),
     ranks=2,

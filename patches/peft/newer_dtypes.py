@@ -16,6 +16,7 @@ PATCH = Patch(
     when=("peft==0.19.0", "torch<2.7"),
     module="peft.tuners.tuners_utils",
     symptom="has no attribute 'float8_",
+    errors=("peft/ >> module 'torch' has no attribute 'float8_",),
     remedy="Upgrade to peft 0.19.1 or later.",
     needs=("transformers",),
 )

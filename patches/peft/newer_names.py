@@ -17,6 +17,7 @@ PATCH = Patch(
     when=("peft<0.7", "transformers>=5"),
     module="peft",
     symptom="cannot import name 'PeftMixedModel'",
+    errors=("cannot import name 'PeftMixedModel' from 'peft",),
     remedy="Upgrade to peft 0.7 or later.",
     needs=("accelerate",),
 )

@@ -21,6 +21,7 @@ PATCH = Patch(
     when=("peft>=0.5",),
     module="peft.config",
     symptom=("got an unexpected keyword argument", "went on without an error"),
+    errors=(r"peft/ >> Config.__init__\(\) got an unexpected keyword argument",),
     remedy="Upgrade peft to the release that saved the adapter.",
     needs=("transformers",),
 )

@@ -16,6 +16,7 @@ PATCH = Patch(
     when=("peft==0.19.*", "transformers<5.1 or transformers>=5.16"),
     module="peft.utils.save_and_load",
     symptom="transformers.integrations.tensor_parallel",
+    errors=("peft/ >> transformers.integrations.tensor_parallel",),
     remedy="Upgrade to peft 0.20 or later.",
     needs=("accelerate",),
     ranks=2,

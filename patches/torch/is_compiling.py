@@ -13,6 +13,7 @@ PATCH = Patch(
     when=("torch>=2.1,<2.3", "deepspeed==0.15.3 or deepspeed>=0.19.3 or transformers>=4.53"),
     module="torch.compiler",
     symptom="has no attribute 'is_compiling'",
+    errors=("'torch.compiler' has no attribute 'is_compiling'",),
     remedy="Upgrade to torch 2.3 or later.",
     needs=("deepspeed>=0.19.3", "transformers"),
     ranks=2,

@@ -20,6 +20,7 @@ PATCH = Patch(
     module="torch.cuda.random",
     also=("torch.xpu.random",),
     symptom="tuple index out of range",
+    errors=("torch/cuda/random.py|set_rng_state|default_generators >> tuple index out of range",),
     remedy="Pass only the first torch.cuda.device_count() states.",
     harness="cuda_driver",
 )

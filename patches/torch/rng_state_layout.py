@@ -16,6 +16,7 @@ PATCH = Patch(
     when=("torch>=1.13",),
     module="torch.cuda.random",
     symptom="RNG state is wrong size",
+    errors=("RNG state is wrong size",),
     remedy="Give set_rng_state one CPU tensor, and set_rng_state_all a list of them.",
     harness="cuda_driver",
 )

@@ -15,6 +15,7 @@ PATCH = Patch(
     when=("torch>=2.7",),
     module="torch.optim.lr_scheduler",
     symptom="unexpected keyword argument 'verbose'",
+    errors=(r"(LR|Plateau|Restarts|Scheduler).__init__\(\) got an unexpected keyword argument 'verbose'",),
     remedy="Drop the argument, and print get_last_lr() where you want the rate.",
 )
 

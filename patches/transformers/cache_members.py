@@ -22,6 +22,10 @@ PATCH = Patch(
     when=("transformers>=4.56",),
     module="transformers.cache_utils",
     symptom="has no attribute",
+    errors=(
+        "Cache' (object )?has no attribute '(_?seen_tokens|get_usable_length|get_max_length|get_max_cache_shape|"
+        "(from|to)_legacy_cache|(key|value)_cache)'|'DynamicCache' object is not subscriptable",
+    ),
     remedy="Use cache.layers, get_seq_length() and DynamicCache(pairs).",
 )
 

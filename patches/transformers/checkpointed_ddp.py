@@ -19,6 +19,7 @@ PATCH = Patch(
     when=("transformers>=4.30,<5.0",),
     module="transformers.trainer",
     symptom="Expected to mark a variable ready only once",
+    errors=("Expected to mark a variable ready only once",),
     remedy='Pass gradient_checkpointing_kwargs={"use_reentrant": False}.',
     needs=("accelerate", "peft"),
     ranks=2,

@@ -22,6 +22,7 @@ PATCH = Patch(
     module="transformers.modeling_utils",
     also=("transformers.trainer",),
     symptom=("times a plain loop's", "does not require grad"),
+    errors=("transformers/trainer.py >> element 0 of tensors does not require grad",),
     remedy='Pass gradient_checkpointing_kwargs={"use_reentrant": False}.',
     needs=("accelerate", "peft"),
 )

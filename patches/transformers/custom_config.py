@@ -18,6 +18,10 @@ PATCH = Patch(
     when=("transformers>=5.0",),
     module="transformers.configuration_utils",
     symptom="has no attribute 'pad_token_id'",
+    errors=(
+        "Config' object has no attribute '((pad|bos|eos|sep)_token_id|tie_word_embeddings|is_decoder|"
+        "add_cross_attention)'",
+    ),
     remedy="Set each attribute that the model reads in the config class.",
 )
 

@@ -23,6 +23,7 @@ PATCH = Patch(
     when=("transformers>=4.54",),
     module="transformers.modeling_utils",
     symptom="has no attribute 'generate'",
+    errors=("(Model|LM)' object has no attribute 'generate'",),
     remedy="Inherit from GenerationMixin, drop the override of prepare_inputs_for_generation, and use a Cache.",
     also=("transformers.generation.utils",),
 )

@@ -21,6 +21,10 @@ PATCH = Patch(
     when=("transformers>=5.0",),
     module="transformers.modeling_utils",
     symptom=("'list' object has no attribute 'keys'", "all_tied_weights_keys"),
+    errors=(
+        "transformers/modeling_utils.py >> 'list' object has no attribute 'keys'",
+        r"has no attribute 'all_tied_weights_keys'|tie_weights\(\) got an unexpected keyword argument",
+    ),
     remedy="Make _tied_weights_keys a mapping from each tied name to its source, and call post_init().",
 )
 

@@ -21,6 +21,7 @@ PATCH = Patch(
     when=("transformers>=4.34",),
     module="transformers.tokenization_utils_base",
     symptom="has no attribute",
+    errors=("in get_vocab >> has no attribute", r"_pad\(\) got an unexpected keyword argument 'padding_side'"),
     remedy="Load the vocabulary before calling super().__init__, and give _pad a padding_side parameter.",
 )
 

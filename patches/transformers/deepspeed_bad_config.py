@@ -15,6 +15,7 @@ PATCH = Patch(
     when=("transformers>=4.30", "accelerate", "deepspeed"),
     module="transformers.training_args",
     symptom="JSONDecodeError",
+    errors=("accelerate/utils/deepspeed.py >> JSONDecodeError",),
     remedy="Correct the config.",
     needs=("torch",),
     ranks=1,

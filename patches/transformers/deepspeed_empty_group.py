@@ -17,6 +17,7 @@ PATCH = Patch(
     when=("transformers>=4.30,<5.1", "torch>=2.10", "deepspeed"),
     module="transformers.trainer",
     symptom="zip() argument 2 is longer than argument 1",
+    errors=(r"lr_scheduler.py >> zip\(\) argument 2 is longer than argument 1",),
     remedy="Upgrade to transformers 5.1 or later.",
     needs=("accelerate", "peft"),
     ranks=2,

@@ -18,6 +18,7 @@ PATCH = Patch(
     when=("transformers==4.37.*", "deepspeed>=0.10", "peft"),
     module="transformers.integrations.deepspeed",
     symptom="Missing key(s) in state_dict",
+    errors=("deepspeed/runtime/engine.py >> in loading state_dict ... Missing key",),
     remedy="Upgrade to transformers 4.38 or later.",
     needs=("accelerate",),
     ranks=2,

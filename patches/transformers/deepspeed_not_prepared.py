@@ -13,6 +13,7 @@ PATCH = Patch(
     when=("transformers==5.1.*", "deepspeed"),
     module="transformers.trainer",
     symptom="'NoneType' object has no attribute 'backward'",
+    errors=("accelerate/accelerator.py >> 'NoneType' object has no attribute 'backward'",),
     remedy="Upgrade to transformers 5.2 or later.",
     needs=("accelerate",),
     ranks=2,

@@ -20,6 +20,9 @@ PATCH = Patch(
     when=("transformers>=4.30", "accelerate", "deepspeed"),
     module="transformers.trainer",
     symptom=("'NoneType' object has no attribute 'backward'", "'NoneType' object has no attribute 'engine'"),
+    errors=(
+        "accelerate/accelerator.py|transformers/trainer.py >> 'NoneType' object has no attribute '(backward|engine)'",
+    ),
     remedy="Build a new Trainer for each train(), and evaluate only after training.",
     needs=("peft",),
     ranks=2,

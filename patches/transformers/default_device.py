@@ -16,6 +16,7 @@ PATCH = Patch(
     when=("transformers>=4.52,<4.52.4", "torch<2.3"),
     module="torch",
     symptom="has no attribute 'get_default_device'",
+    errors=("module 'torch' has no attribute 'get_default_device'",),
     remedy="Upgrade to transformers 4.52.4 or torch 2.3.",
     needs=("accelerate",),
 )

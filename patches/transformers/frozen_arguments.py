@@ -14,6 +14,7 @@ PATCH = Patch(
     when=("transformers==4.32.*", "trl>=0.7.5"),
     module="transformers.training_args",
     symptom="cannot assign to field",
+    errors=("transformers/training_args.py >> cannot assign to field",),
     remedy="Upgrade to transformers 4.33 or later.",
     needs=("accelerate", "peft", "trl>=0.9"),
 )

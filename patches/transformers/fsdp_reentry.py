@@ -22,6 +22,7 @@ PATCH = Patch(
     when=("transformers>=4.36", "accelerate", "torch>=2.1"),
     module="transformers.trainer",
     symptom=("expected to be in states", "must match the size", "the losses differ"),
+    errors=("fsdp/ >> expected to be in states",),
     remedy="Build a new model and Trainer for each attempt.",
     needs=("torch>=2.4", "accelerate>=1.0", "peft"),
     ranks=2,

@@ -19,6 +19,7 @@ PATCH = Patch(
     when=("transformers>=4.37",),
     module="transformers.generation.configuration_utils",
     symptom="Fix these issues to save the configuration",
+    errors=("Error: (GenerationConfig is invalid|The generation config instance is invalid)",),
     remedy="Set do_sample=True on model.generation_config, or unset the sampling settings.",
     needs=("accelerate",),
 )

@@ -18,6 +18,7 @@ PATCH = Patch(
     when=("transformers>=5.0",),
     module="transformers.modeling_utils",
     symptom=("modified the pretrained model configuration", "unexpected keyword argument 'max_length'"),
+    errors=("modified the pretrained model configuration|generation parameters are set in the model config",),
     remedy="Set them on model.generation_config.",
     also=("transformers.generation.utils",),
 )

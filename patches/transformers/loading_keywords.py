@@ -21,6 +21,10 @@ PATCH = Patch(
     when=("transformers>=5.0",),
     module="transformers.configuration_utils",
     symptom="unexpected keyword argument",
+    errors=(
+        "unexpected keyword argument '(load_in_[48]bit|use_flash_attention_2)'",
+        "transformers/ >> unexpected keyword argument '(use_auth_token|resume_download)'",
+    ),
     remedy="Pass quantization_config=BitsAndBytesConfig(...), token= and attn_implementation=.",
     also=(
         "transformers.modeling_utils",

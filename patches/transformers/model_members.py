@@ -20,6 +20,11 @@ PATCH = Patch(
     when=("transformers>=4.54",),
     module="transformers.modeling_utils",
     symptom="object has no attribute",
+    errors=(
+        "has no attribute '(get_head_mask|get_extended_attention_mask|invert_attention_mask|"
+        "_prepare_decoder_attention_mask|_update_causal_mask|_tie_or_clone_weights|"
+        "_extract_past_from_model_output)'",
+    ),
     remedy="Build the masks with transformers.masking_utils, and drop head_mask.",
 )
 

@@ -25,6 +25,7 @@ PATCH = Patch(
     when=("transformers<4.45", "peft>=0.14 or trl>=0.10"),
     module="transformers",
     symptom="cannot import name",
+    errors=(r"/(peft|trl)/ >> cannot import name '(?!{names:transformers.*}')\w+' from 'transformers",),
     remedy="Upgrade to transformers 4.45 or later.",
     also=("transformers.integrations", "transformers.trainer_callback", "transformers.utils"),
     needs=("accelerate", "peft>=0.14", "transformers<4.36"),

@@ -15,6 +15,7 @@ PATCH = Patch(
     when=("transformers>=4.30",),
     module="transformers.trainer_callback",
     symptom="got an unexpected keyword argument",
+    errors=(r"TrainerState.__init__\(\) got an unexpected keyword argument",),
     remedy="Resume with the release that wrote the checkpoint.",
     needs=("torch",),
 )

@@ -20,6 +20,7 @@ PATCH = Patch(
     when=("transformers>=4.30", "torch>=2.4", "torch>=2.6 or transformers>=4.51"),
     module="transformers.trainer",
     symptom="Weights only load failed",
+    errors=("transformers/trainer.py >> Weights only load failed",),
     remedy="Resume with transformers 4.47 or later and the NumPy that wrote the checkpoint.",
     needs=("accelerate",),
 )

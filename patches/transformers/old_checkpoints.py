@@ -21,6 +21,10 @@ PATCH = Patch(
     when=("transformers>=4.34",),
     module="transformers.trainer",
     symptom=("unsupported operand type(s) for //", "doesn't match the size of optimizer's group"),
+    errors=(
+        r"compare_trainer_and_checkpoint_args >> unsupported operand type\(s\) for //",
+        "transformers/trainer.py >> doesn't match the size of optimizer's group",
+    ),
     remedy="Finish the run on its own release, or start again from the checkpoint's weights.",
     needs=("accelerate",),
 )

@@ -26,6 +26,10 @@ PATCH = Patch(
     when=("transformers>=4.54",),
     module="transformers.modeling_layers",
     symptom=("cannot unpack non-iterable NoneType", "positional arguments"),
+    errors=(
+        "position_embeddings >> cannot unpack non-iterable NoneType",
+        r"DecoderLayer.forward\(\) takes from \d+ to \d+ positional",
+    ),
     remedy="Pass position_embeddings=model.rotary_emb(x, position_ids) and the cache by its new name; drop the [0].",
 )
 

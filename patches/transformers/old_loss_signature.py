@@ -23,6 +23,10 @@ PATCH = Patch(
     when=("transformers>=4.46", "torch>=2.1"),
     module="transformers.trainer",
     symptom=("unexpected keyword argument 'num_items_in_batch'", "training_step() takes 3 positional arguments"),
+    errors=(
+        r"compute_loss\(\) got an unexpected keyword argument 'num_items_in_batch'|training_step\(\) takes 3 "
+        "positional",
+    ),
     remedy="Add num_items_in_batch=None to the override, and divide a summed loss by it.",
     needs=("accelerate",),
 )

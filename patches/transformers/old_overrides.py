@@ -21,6 +21,10 @@ PATCH = Patch(
     when=("transformers>=4.39",),
     module="transformers.trainer",
     symptom="positional argument",
+    errors=(
+        r"(_get_train_sampler|_save_checkpoint|_maybe_log_save_evaluate|create_optimizer|Trainer.log)\(\) (takes|"
+        "missing) .*positional",
+    ),
     remedy="Give the overrides the parent's present parameters, and pass them on.",
     also=("transformers.trainer_callback",),
     needs=("accelerate",),

@@ -20,6 +20,7 @@ PATCH = Patch(
     when=("transformers>=5.0",),
     module="transformers.training_args",
     symptom=("local_rank is -1", "has no len()"),
+    errors=(r"\.fsdp\) >> 'NoneType' has no len",),
     remedy="Use args.local_process_index or args.should_save, and `if args.fsdp`.",
     needs=("accelerate",),
     ranks=2,

@@ -20,6 +20,7 @@ PATCH = Patch(
     when=("transformers>=4.33",),
     module="transformers.dynamic_module_utils",
     symptom=("cannot import name 'long_gone'", "requires the following packages"),
+    errors=("in check_imports >> cannot import name",),
     remedy="Put the import in a try block, or upgrade the add-on.",
 )
 

@@ -15,6 +15,7 @@ PATCH = Patch(
     when=("transformers>=4.52.2,<4.53", "torch>=2.3,<2.5"),
     module="transformers.modeling_utils",
     symptom="argument of type 'NoneType' is not iterable",
+    errors=("ALL_PARALLEL_STYLES|in post_init >> argument of type 'NoneType' is not iterable",),
     remedy="Upgrade to transformers 4.53 or torch 2.5.",
     needs=("accelerate", "peft"),
 )

@@ -20,6 +20,7 @@ PATCH = Patch(
     when=("transformers==4.51.*", "torch<2.6"),
     module="transformers.trainer",
     symptom="Weights only load failed",
+    errors=("_load_rng_state >> Weights only load failed",),
     remedy="Upgrade to torch 2.6 or later.",
     needs=("accelerate", "peft"),
 )

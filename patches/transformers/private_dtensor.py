@@ -15,6 +15,7 @@ PATCH = Patch(
     when=("transformers==4.52.*", "torch<2.5"),
     module="transformers.modeling_utils",
     symptom="cannot import name 'DTensor'",
+    errors=("cannot import name 'DTensor' from 'torch.distributed.tensor'",),
     remedy="Upgrade to transformers 4.53 or torch 2.5.",
     also=("torch.distributed.tensor",),
     needs=("accelerate",),

@@ -13,6 +13,7 @@ PATCH = Patch(
     when=("transformers<4.46", "trl>=0.12"),
     module="transformers.trainer",
     symptom="unexpected keyword argument 'processing_class'",
+    errors=(r"Trainer.__init__\(\) got an unexpected keyword argument 'processing_class'",),
     remedy="Upgrade to transformers 4.46.",
     needs=("accelerate", "peft"),
 )

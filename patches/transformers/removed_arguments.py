@@ -23,6 +23,12 @@ PATCH = Patch(
     when=("transformers>=4.35",),
     module="transformers.training_args",
     symptom=("unexpected keyword argument", "are not used by the HfArgumentParser"),
+    errors=(
+        r"(Arguments|Config|Args).__init__\(\) got an unexpected keyword argument '{fields:TrainingArguments}'",
+        "not used by the HfArgumentParser: .*'(--)?{fields:TrainingArguments}'",
+        "(Arguments|Config)' object has no attribute '{fields:TrainingArguments}'",
+        "None is not supported, only azure_ml|conflicting option strings?: --trust_remote_code",
+    ),
     remedy="Use the fields that docs/removed.md names.",
     also=("transformers.hf_argparser", "transformers.integrations.integration_utils"),
     needs=("accelerate",),

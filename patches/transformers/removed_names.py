@@ -21,6 +21,11 @@ PATCH = Patch(
     when=("transformers>=4.39",),
     module="transformers",
     symptom="cannot import name",
+    errors=(
+        "cannot import name '({names:transformers.*}|deepspeed)' from 'transformers",
+        r"module '?transformers[\w.]*'? has no attribute '?{names:transformers.*}\b|No module named "
+        "'transformers.deepspeed'",
+    ),
     remedy="Import each name from its present home, or use its replacement.",
     also=(
         "transformers.cache_utils",
@@ -51,7 +56,8 @@ REBUILT = (
 PACKAGES = "apex auto_gptq decord eetq fairscale ftfy jieba jmespath quanto safetensors sigopt"
 HOMES = """
     utils utils.generic utils.import_utils utils.hub utils.versions utils.deprecation utils.output_capturing
-    training_args pytorch_utils trainer_utils trainer_pt_utils integrations.deepspeed activations initialization backbone_utils
+    training_args pytorch_utils trainer_utils trainer_pt_utils integrations.deepspeed activations initialization
+    backbone_utils
     modeling_outputs modeling_attn_mask_utils modeling_flash_attention_utils data.data_collator generation
 """
 RESTORED = {

@@ -17,6 +17,7 @@ PATCH = Patch(
     when=("transformers>=4.30,<5.18", "accelerate>=0.29"),
     module="transformers.trainer",
     symptom="tagged with cpu:0",
+    errors=("tagged with cpu:0",),
     remedy="Upgrade to transformers 5.18 or later.",
     ranks=2,
 )

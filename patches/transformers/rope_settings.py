@@ -23,6 +23,11 @@ PATCH = Patch(
     when=("transformers>=5.0",),
     module="transformers.configuration_utils",
     symptom="unsupported operand type(s) for ** or pow()",
+    errors=(
+        r"rope|[rR]otary >> for \*\* or pow\(\): 'NoneType'",
+        "Config' object has no attribute 'rope_theta'",
+        "ROPE_INIT_FUNCTIONS >> KeyError: 'default'",
+    ),
     remedy="Change the entries of config.rope_parameters.",
     also=("transformers.modeling_rope_utils",),
 )

@@ -22,6 +22,7 @@ PATCH = Patch(
     when=("transformers>=4.30", "torch>=2.0"),
     module="transformers.trainer",
     symptom="Some tensors share memory",
+    errors=("transformers/trainer.py >> RuntimeError ... Some tensors share memory",),
     remedy="Make the model a PreTrainedModel that declares its tied weights.",
     cost="A tied weight is copied to the CPU while it is saved, and is in the file twice.",
     needs=("accelerate", "transformers>=4.35"),

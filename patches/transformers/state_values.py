@@ -22,6 +22,7 @@ PATCH = Patch(
     when=("transformers>=4.30",),
     module="transformers.trainer_callback",
     symptom=("is not JSON serializable", "support the deepcopy protocol"),
+    errors=("trainer_callback.py >> is not JSON serializable|support the deepcopy protocol",),
     remedy="Log float(value), or value.tolist().",
     needs=("torch",),
 )

@@ -22,6 +22,10 @@ PATCH = Patch(
     when=("transformers>=5.0",),
     module="transformers.tokenization_utils_base",
     symptom="has no attribute",
+    errors=(
+        "has no attribute '?((batch_)?encode_plus|as_target_tokenizer|additional_special_tokens(_ids)?|"
+        r"prepare_seq2seq_batch|build_inputs_with_special_tokens)\b",
+    ),
     remedy="Call the tokenizer itself, with text_target= for labels, and pass return_dict to apply_chat_template.",
 )
 

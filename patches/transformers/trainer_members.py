@@ -21,6 +21,10 @@ PATCH = Patch(
     when=("transformers>=5.0",),
     module="transformers.trainer",
     symptom="unexpected keyword argument 'tokenizer'",
+    errors=(
+        r"\b(Seq2Seq)?Trainer.__init__\(\) got an unexpected keyword argument 'tokenizer'",
+        "Trainer' object has no attribute '(tokenizer|_nested_gather|_rotate_checkpoints|use_apex)'",
+    ),
     remedy="Pass and read processing_class instead.",
     also=("transformers.trainer_seq2seq",),
     needs=("accelerate",),

@@ -18,6 +18,7 @@ PATCH = Patch(
     when=("trl>=0.5,<0.12", "transformers>=4.46"),
     module="trl",
     symptom=("object has no attribute 'generate'", "get_batch_samples() takes 3 positional arguments"),
+    errors=("get_batch_samples >> object has no attribute 'generate'", r"get_batch_samples\(\) takes 3 positional"),
     remedy="Upgrade to trl 0.12 or later.",
     also=(
         "trl.trainer.bco_trainer",

@@ -17,6 +17,7 @@ PATCH = Patch(
     when=("trl>=0.9,<0.12", "transformers<4.35"),
     module="trl.trainer.sft_trainer",
     symptom="has no attribute 'neftune_noise_alpha'",
+    errors=("has no attribute 'neftune_noise_alpha'",),
     remedy="Upgrade to transformers 4.35 or later.",
     needs=("accelerate", "peft"),
 )

@@ -23,6 +23,7 @@ PATCH = Patch(
     when=("trl>=0.19",),
     module="trl",
     symptom=("was turned on unasked", "doesn't support bf16"),
+    errors=("trl/ >> doesn't support bf16",),
     remedy="Pass bf16=False and gradient_checkpointing=False.",
     also=(
         "trl.trainer.sft_config",

@@ -16,6 +16,7 @@ PATCH = Patch(
     when=("trl>=0.11,<0.29", "transformers>=5.3"),
     module="trl.import_utils",
     symptom="No module named",
+    errors=("trl/ >> No module named '(mergekit|llm_blender|weave|vllm|vllm_ascend)'",),
     remedy="Upgrade to trl 0.29 or later.",
     needs=("accelerate", "peft"),
 )

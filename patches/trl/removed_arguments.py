@@ -22,6 +22,11 @@ PATCH = Patch(
     when=("trl>=0.18",),
     module="trl",
     symptom=("unexpected keyword argument", "conflicting option string", "Unknown arguments from config file"),
+    errors=(
+        r"Config.__init__\(\) got an unexpected keyword argument '{fields:(SFT|DPO|KTO|GRPO|ORPO|CPO)Config}'",
+        r"(not used by the HfArgumentParser|Unknown arguments from config file): .*'(--)?{fields:\w+Config}'",
+        r"'(SFT|DPO|Model)Config' object has no attribute '{fields:\w+Config}'",
+    ),
     remedy="Use the fields that docs/removed.md names.",
     also=(
         "trl.trainer.sft_config",

@@ -18,6 +18,10 @@ PATCH = Patch(
     when=("trl>=0.11",),
     module="trl",
     symptom="cannot import name",
+    errors=(
+        "cannot import name '{names:trl.*}' from 'trl",
+        r"module '?trl[\w.]*'? has no attribute '?{names:trl.*}\b|No module named 'trl.(core|commands)'",
+    ),
     remedy="Use completion_only_loss, clone_chat_template, packing=True and trl.experimental.",
     also=("trl.import_utils", "trl.models.utils", "trl.trainer.utils"),
     needs=("transformers", "datasets"),

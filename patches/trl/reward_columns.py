@@ -20,6 +20,7 @@ PATCH = Patch(
     when=("trl>=0.24",),
     module="trl.trainer.reward_trainer",
     symptom="KeyError: 'chosen'",
+    errors=("reward_trainer.py >> KeyError: 'chosen'",),
     remedy="Name the columns chosen_ids and rejected_ids, without padding.",
     needs=("datasets",),
 )

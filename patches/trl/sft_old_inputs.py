@@ -27,6 +27,10 @@ PATCH = Patch(
     when=("trl>=0.16",),
     module="trl.trainer.sft_trainer",
     symptom=("can only concatenate", "has no attribute 'endswith'", "together with a `peft_config`", "other rows"),
+    errors=(
+        "sft_trainer.py >> has no attribute 'endswith'|together with a `peft_config`|must be a `Dataset`|adapter "
+        "to `lm_head`",
+    ),
     remedy="Pass a datasets.Dataset with one text column, and a formatting_func for one row.",
     needs=("datasets", "peft"),
 )

@@ -29,6 +29,11 @@ PATCH = Patch(
     when=("trl>=0.13",),
     module="trl",
     symptom="unexpected keyword argument",
+    errors=(
+        r"(SFT|DPO|Reward|KTO|ORPO|CPO)Trainer.__init__\(\) got an unexpected keyword argument "
+        r"'{keywords:(?!Seq2)\w+Trainer}'",
+        r"create_model_card\(\) got an unexpected keyword argument",
+    ),
     remedy="Set them on SFTConfig, DPOConfig or RewardConfig, and pass processing_class.",
     also=(
         "trl.trainer.sft_trainer",

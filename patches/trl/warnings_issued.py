@@ -13,6 +13,7 @@ PATCH = Patch(
     when=("trl>=0.13,<0.27", "transformers>=5.1"),
     module="transformers.modeling_utils",
     symptom="has no attribute 'warnings_issued'",
+    errors=("has no attribute 'warnings_issued'",),
     remedy="Upgrade to trl 0.27 or later.",
     needs=("accelerate", "peft"),
 )
