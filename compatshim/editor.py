@@ -12,7 +12,7 @@ from typing import Any
 
 import wrapt
 
-from compatshim import era
+from compatshim import effects, era
 from compatshim.wrapping import Construction, Hook, Layer, Original, rebind, without_retired_layers
 
 # torch.jit.script and torch.compile run a wrapper in these twice, or not at all.
@@ -45,10 +45,16 @@ class Journal:
 class Editor:
     """Changes one module. Paths such as "Trainer.train" start from that module."""
 
-    def __init__(self, module: ModuleType, journal: Journal, *, late: bool = False) -> None:
+    def __init__(self, module: ModuleType, journal: Journal, *, late: bool = False, patch_id: str = "") -> None:
         self.module = module
         self._journal = journal
         self._late = late
+        self._patch_id = patch_id
+
+    def took_effect(self) -> None:
+        """Mark the patch. This is for a helper, which doesn't know the patch that it serves."""
+        if self._patch_id:
+            effects.mark(self._patch_id)
 
     def has(self, path: str) -> bool:
         found: object = self.module
@@ -93,10 +99,11 @@ class Editor:
 
     def add_finder(self, name: str, finder: Any) -> None:
         """Let `finder` answer for the modules that Python can't find."""
-        sys.meta_path.append(finder)  # last, so that a real module wins
+        marking = MarkingFinder(finder, self.took_effect)
+        sys.meta_path.append(marking)  # last, so that a real module wins
 
         def remove() -> None:
-            sys.meta_path = [other for other in sys.meta_path if other is not finder]
+            sys.meta_path = [other for other in sys.meta_path if other is not marking]
             for stale in [key for key, module in list(sys.modules.items()) if _loader_of(module) is finder]:
                 del sys.modules[stale]
                 package, _, child = stale.rpartition(".")
@@ -118,6 +125,7 @@ class Editor:
             found = provide(args[0].__name__ if lazy else self.module.__name__, args[-1])
             if found is MISSING:
                 raise absent
+            self.took_effect()
             return found
 
         def nothing(name: str) -> None:
@@ -146,8 +154,8 @@ class Editor:
     def old_default(self, default: era.OldDefault) -> None:
         """Enter a default in the one line that an old script gets, and have it catch up when the evidence comes."""
         if default not in era.defaults:
-            era.defaults.append(default)
-            self._journal.record(f"+{default.description}", lambda: era.defaults.remove(default))
+            era.defaults[default] = self.took_effect
+            self._journal.record(f"+{default.description}", lambda: era.defaults.pop(default))
 
     def _wrap_method(self, cls: type, name: str, hook: Hook, identity: object = None) -> None:
         wrapping = (cls, name, identity or getattr(hook, "__code__", hook))
@@ -179,6 +187,17 @@ class Editor:
 
         self._journal.record(change, undo)
         return layer
+
+
+class MarkingFinder:
+    def __init__(self, finder: Any, took_effect: effects.Mark) -> None:
+        self._finder, self._took_effect = finder, took_effect
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        spec: ModuleSpec | None = self._finder.find_spec(name, path, target)
+        if spec is not None:
+            self._took_effect()
+        return spec
 
 
 class AliasFinder:

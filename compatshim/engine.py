@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from compatshim import catalog, conflicts, era, settings, trigger, versions
+from compatshim import catalog, conflicts, effects, era, settings, trigger, versions
 from compatshim.editor import Editor, Journal
 from compatshim.messages import warn
 from compatshim.patch import NotNeeded, Patch
@@ -95,7 +95,7 @@ class Registry:
     def _attempt(self, entry: Entry, module_name: str, apply: Callable[[Editor], None], *, late: bool) -> None:
         known = set(entry.journal.followups)
         try:
-            apply(Editor(sys.modules[module_name], entry.journal, late=late))
+            apply(Editor(sys.modules[module_name], entry.journal, late=late, patch_id=entry.id))
             if undeclared := entry.journal.followups.keys() - set(entry.patch.also if entry.patch else ()):
                 raise ValueError(f"{min(undeclared)} is missing from the declaration's `also`")
         except NotNeeded as veto:
@@ -124,7 +124,8 @@ class Registry:
             refusal = self.refusal(entry.id, patch)
             state, reason = (refusal.state, refusal.reason) if refusal else ("ready", _found(patch))
         declared = {name: getattr(patch, name, None) for name in ("kind", "summary", "remedy", "cost")}
-        return {"id": entry.id, "state": state, "reason": reason, **declared, "changes": list(entry.journal.changes)}
+        seen = {"changes": list(entry.journal.changes), "took_effect": entry.id in effects.marked}
+        return {"id": entry.id, "state": state, "reason": reason, **declared, **seen}
 
 
 _current: dict[str, Registry] = {}  # a dict, because setdefault settles a race between threads without a lock

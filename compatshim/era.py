@@ -50,7 +50,9 @@ class OldDefault:
         return declared(self.until) if _declared else bool(_evidence)
 
     def announce(self) -> None:
-        """One line for all the defaults that the script gets."""
+        """Mark this default's patch, and say one line for all the defaults that the script gets."""
+        if self in defaults:
+            defaults[self]()
         if self.description not in _told:
             untold = [other.description for other in defaults if other.wanted and other.description not in _told]
             _told.update(untold)
@@ -59,7 +61,7 @@ class OldDefault:
             warn(f"the script {cause}, so it gets the old defaults: {'; '.join(untold)}.{hint}")
 
 
-defaults: list[OldDefault] = []  # those of the applied patches
+defaults: dict[OldDefault, Callable[[], None]] = {}  # those of the applied patches, each with what marks its patch
 
 
 def declare(pins: Iterable[tuple[str, str]]) -> None:

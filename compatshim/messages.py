@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from collections.abc import Callable
 
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK")
 
@@ -29,25 +28,14 @@ _said: set[str] = set()
 
 def warn(message: str, *, topic: str | None = None) -> None:
     """Say `message`, unless it or another on the same topic was said already."""
-    if _compiling() or (topic or message) in _said:
+    if compiling() or (topic or message) in _said:
         return
     _said.add(topic or message)
     if _rank() == 0:
         logger.warning("compatshim: %s", " ".join(message.split()))
 
 
-def announcer(module_name: str) -> Callable[..., None]:
-    """`say = announcer(__name__)` gives a patch its voice. Its lines start with the patch's id."""
-    patch_id = ".".join(module_name.split(".")[-2:])
-
-    def say(message: str, *, topic: str | None = None) -> None:
-        if not _compiling():
-            warn(f"{patch_id}: {message}", topic=topic and f"{patch_id}: {topic}")
-
-    return say
-
-
-def _compiling() -> bool:
+def compiling() -> bool:
     """Logging inside a traced function fails torch.compile(fullgraph=True)."""
     if "torch._dynamo" not in sys.modules:
         return False

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from compatshim.editor import Editor
+from compatshim.effects import Mark, announcer, marker
 from compatshim.era import OldDefault
-from compatshim.messages import announcer
 from compatshim.wrapping import Original
 
-__all__ = ["Editor", "NotNeeded", "OldDefault", "Original", "Patch", "announcer"]
+__all__ = ["Editor", "Mark", "NotNeeded", "OldDefault", "Original", "Patch", "announcer", "marker"]
 
 Kind = Literal["crash", "silent", "guard", "legacy", "opt-in"]
 

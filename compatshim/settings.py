@@ -54,6 +54,18 @@ def read(
     )
 
 
+def for_children(written_for: str | None = None) -> dict[str, str]:
+    """The variables, with any requirements file as pins: a child may run in another folder or on another machine."""
+    variables = {name: value for name, value in os.environ.items() if name.partition("_")[0] == "COMPATSHIM"}
+    if pins := read(written_for=written_for).written_for:
+        variables[WRITTEN_FOR] = ",".join(f"{library}=={version}" for library, version in pins)
+    return variables
+
+
+def switched_off() -> bool:
+    return not _switch("COMPATSHIM", default=True)
+
+
 def rank_wait() -> float:
     """Seconds that a guard waits for the other ranks."""
     text = os.environ.get("COMPATSHIM_RANK_WAIT", "").strip()
@@ -84,7 +96,7 @@ def _patterns(given: Iterable[str] | str) -> tuple[str, ...]:
 
 
 def _pins(spec: str, source: str) -> tuple[tuple[str, str], ...]:
-    if not spec.strip() or not _switch("COMPATSHIM", default=True):
+    if not spec.strip() or switched_off():
         return ()
     from compatshim import written_for
 

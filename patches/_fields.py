@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from compatshim import callers, era
-from compatshim.patch import Editor, Original
+from compatshim.patch import Editor, Mark, Original
 
 from ._removed import RemovedArgument, is_gone, last_releases, refusal
 
@@ -59,8 +59,8 @@ def refused(default: Any, instead: str, *harmless: object, kind: type | None = N
 
 
 class OldField:
-    def __init__(self, name: str, old: Old, last_release: str) -> None:
-        self.name, self.old, self.last_release = name, old, last_release
+    def __init__(self, name: str, old: Old, last_release: str, took_effect: Mark = lambda: None) -> None:
+        self.name, self.old, self.last_release, self.took_effect = name, old, last_release, took_effect
 
     def __get__(self, args: Any, owner: type) -> Any:
         given = args is not None and self.name in vars(args)
@@ -71,7 +71,10 @@ class OldField:
         return vars(args)[self.name] if given else self.old.default
 
     def __set__(self, args: Any, value: object) -> None:
-        self.admit(callers.Use(callers.is_script(), probing=False))
+        use = callers.Use(callers.is_script(), probing=False)
+        use.admit(self.name, self.last_release, evidence=self.old.dates_the_script)
+        if value is not None and self.old.translate:  # any other assignment does what it would do anyway
+            self.took_effect()
         vars(args)[self.name] = value
         self.translate(args)
 
@@ -79,7 +82,10 @@ class OldField:
         vars(args).pop(self.name, None)
 
     def admit(self, use: callers.Use) -> bool:
-        return use.admit(self.name, self.last_release, evidence=self.old.dates_the_script)
+        admitted = use.admit(self.name, self.last_release, evidence=self.old.dates_the_script)
+        if admitted:
+            self.took_effect()
+        return admitted
 
     def translate(self, args: Any) -> None:
         value = vars(args).get(self.name)
@@ -97,7 +103,7 @@ def restore_fields(edit: Editor, library: str, cls: str, table: Mapping[str, Old
     for name, old in table.items():
         last = last_releases("fields", cls)[name]
         if is_gone(library, last):
-            edit.add(f"{cls}.{name}", OldField(name, old, f"{library} {last}"))
+            edit.add(f"{cls}.{name}", OldField(name, old, f"{library} {last}", edit.took_effect))
 
 
 def accept_old_fields(edit: Editor, cls: str) -> None:
@@ -127,6 +133,8 @@ def translate_old_fields(original: Original, args: Any) -> None:
     for field in given:
         before = dict(vars(args))
         field.translate(args)
+        if before != vars(args):
+            field.took_effect()
         # A subclass's own field of that name may be new, so it dates the script only if it has changed something.
         if field.name in own and before != vars(args) and _declared_by_the_script(type(args), field.name):
             era.note(field.name, field.last_release)

@@ -7,21 +7,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from compatshim import callers
-from compatshim.patch import Editor
+from compatshim.patch import Editor, Mark
 
 
 class Restored:
-    def __init__(self, name: str, member: Any, last_release: str) -> None:
-        self.name, self.member, self.last_release = name, member, last_release
+    def __init__(self, name: str, member: Any, last_release: str, took_effect: Mark) -> None:
+        self.name, self.member, self.last_release, self.took_effect = name, member, last_release, took_effect
 
     def __get__(self, instance: object, owner: type) -> Any:
         if not compiling() and not callers.of_name().admit(self.name, self.last_release):
             raise AttributeError(f"'{owner.__name__}' object has no attribute '{self.name.rpartition('.')[2]}'")
+        self.took_effect()
         return self.member.__get__(instance, owner)
 
 
 class RestoredProperty(Restored):
     def __set__(self, instance: object, value: object) -> None:
+        self.took_effect()
         self.member.__set__(instance, value)
 
 
@@ -29,7 +31,7 @@ def restore_members(edit: Editor, cls: str, last_release: str, members: Mapping[
     """A property without a setter gives way to an instance's own attribute of that name."""
     for name, member in members.items():
         kind = RestoredProperty if getattr(member, "fset", None) else Restored
-        edit.add(f"{cls}.{name}", kind(f"{cls}.{name}", member, last_release))
+        edit.add(f"{cls}.{name}", kind(f"{cls}.{name}", member, last_release, edit.took_effect))
 
 
 def compiling() -> bool:

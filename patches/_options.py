@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import copy
 import dataclasses
+import functools
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from compatshim import callers
-from compatshim.patch import Editor, Original
+from compatshim.patch import Editor, Mark, Original
 
 from ._fields import OldField, old_fields
 from ._shadow import shadowed
@@ -20,17 +21,18 @@ SHARED = "trust_remote_code"
 
 
 def accept_old_options(edit: Editor) -> None:
-    edit.wrap("HfArgumentParser._parse_dataclass_field", add_a_shared_option_once)
+    edit.wrap("HfArgumentParser._parse_dataclass_field", functools.partial(add_a_shared_option_once, edit.took_effect))
     edit.wrap("HfArgumentParser.parse_known_args", add_the_old_options_given)
     edit.wrap("HfArgumentParser.parse_args_into_dataclasses", parse_command_line)
     edit.wrap("HfArgumentParser.parse_dict", parse_mapping)
 
 
-def add_a_shared_option_once(original: Original, parser: Any, field: dataclasses.Field[Any]) -> None:
+def add_a_shared_option_once(took_effect: Mark, original: Original, parser: Any, field: dataclasses.Field[Any]) -> None:
     taken = parser._option_string_actions.get(f"--{field.name}")
     if taken is None or field.name != SHARED:
         original(parser, field)
     else:  # without the option, each dataclass keeps its own default
+        took_effect()
         taken.default, taken.required = argparse.SUPPRESS, False
 
 

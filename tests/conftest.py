@@ -22,15 +22,17 @@ class Greeter:
 """
 
 TOY_PATCH = """
-from compatshim.patch import NotNeeded, Patch, announcer
+from compatshim.patch import NotNeeded, Patch, announcer, marker
 
 PATCH = Patch(
 {declaration}
 )
 
 say = announcer(__name__)
+took_effect = marker(__name__)
 
 def shout(original, *args, **kwargs):
+    took_effect()
     return original(*args, **kwargs) + "!"
 
 def apply(edit):

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from compatshim.editor import MISSING, Editor, Journal
-from compatshim.messages import announcer
+from compatshim.effects import announcer
 from compatshim.patches._fields import OldField, accept_old_fields, no_effect
 from compatshim.patches._options import accept_old_options
 

@@ -20,6 +20,7 @@ def test_a_healthy_run_is_bit_identical_and_saves_nothing_of_ours(harness, setup
         job = Job("healthy_run:run", ranks=2, harness=harness, preload=("transformers.trainer",))
         outcome = launch(job, {**variables, "PYTHONPATH": str(ROOT / "tests")}, timeout=300)
         assert outcome.passed and "compatshim:" not in outcome.output, outcome.output
+        assert outcome.took_effect == ()
         return json.loads((tmp_path / switch).read_text())
 
     with ThreadPoolExecutor(2) as pool:

@@ -14,6 +14,8 @@ from compatshim import catalog, settings
 from compatshim.proof.verdicts import BAD
 from tools import patch_table, stacks
 
+ONLY_ADVISE = ("peft.merge_rounding", "transformers.label_count_guard")  # they warn, and never change a run
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -55,7 +57,7 @@ def run(entry: Entry, wanted: list[str], jobs: list[str]) -> dict[str, Any]:
     rows = entry.compatshim("verify", "--verbose", *jobs, *chosen)["results"] if chosen else []
     for row in filter(lambda row: row["unexplained"], rows):
         print(f"`explain` doesn't know the error of {row['id']}: {row['unexplained']}", flush=True)
-    results = {row["id"]: {key: row[key] for key in ("verdict", "note") if row[key]} for row in rows}
+    results = {row["id"]: recorded(row) for row in rows}
     with patch_table.DATA.open("r+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         data = json.load(file)
@@ -68,6 +70,12 @@ def run(entry: Entry, wanted: list[str], jobs: list[str]) -> dict[str, Any]:
     return results
 
 
+def recorded(row: dict[str, Any]) -> dict[str, Any]:
+    unmarked = row["verdict"] == "proven" and not row["took_effect"] and row["id"] not in ONLY_ADVISE
+    kept = {"verdict": row["verdict"], "note": row["note"], "unmarked": unmarked}
+    return {key: value for key, value in kept.items() if value}
+
+
 def shortfalls(results: dict[str, dict[str, Any]], wanted: list[str]) -> list[str]:
     rows = [(name, patch_id, row) for name, verdicts in results.items() for patch_id, row in verdicts.items()]
     proven = {patch_id for _, patch_id, row in rows if row["verdict"] == "proven"}
@@ -76,7 +84,12 @@ def shortfalls(results: dict[str, dict[str, Any]], wanted: list[str]) -> list[st
         for name, patch_id, row in rows
         if row["verdict"] in BAD
     ]
-    return bad + [f"{patch_id} is proven on no stack" for patch_id in wanted if patch_id not in proven]
+    unmarked = [
+        f"{patch_id} mends its reproducer on {name}, but is not marked as having taken effect"
+        for name, patch_id, row in rows
+        if row.get("unmarked")
+    ]
+    return bad + unmarked + [f"{patch_id} is proven on no stack" for patch_id in wanted if patch_id not in proven]
 
 
 def main() -> int:

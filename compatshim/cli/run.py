@@ -18,10 +18,11 @@ AUTOLOAD = str(Path(compatshim.__file__).resolve().parent / "autoload")
 def register(add_parser: AddParser) -> None:
     parser = add_parser(
         "run",
-        usage="compatshim run [--written-for SPEC] -- COMMAND...",
+        usage="compatshim run [--written-for SPEC] [--summary] -- COMMAND...",
         help="run a command with every Python child activated",
     )
     parser.add_argument("--written-for", metavar="SPEC", help="the script's own versions: pins, or a requirements file")
+    parser.add_argument("--summary", action="store_true", help="end with the patches that took effect")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="such as: torchrun --nproc_per_node 2 train.py")
     parser.set_defaults(handler=run)
 
@@ -32,13 +33,17 @@ def run(options: argparse.Namespace) -> int:
         raise CommandError("run needs a command, as in `compatshim run -- python train.py`", status=2)
     inherited = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
     path = [AUTOLOAD, *(entry for entry in inherited if entry != AUTOLOAD)]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
+    environment = dict(os.environ)
+    if not settings.switched_off():  # DeepSpeed would take the path to other machines, and leave the switch behind
+        environment["PYTHONPATH"] = os.pathsep.join(path)
     if options.written_for is not None and not options.written_for.strip():
         raise CommandError("--written-for is empty; give pins or a requirements file", status=2)
-    if pins := settings.read(written_for=options.written_for).written_for:
-        # As pins, because a child may run in another folder or on another machine.
-        environment[settings.WRITTEN_FOR] = ",".join(f"{library}=={version}" for library, version in pins)
+    environment.update(settings.for_children(options.written_for))
     try:
+        if options.summary:
+            from compatshim.cli.summary import run_and_summarize
+
+            return run_and_summarize(command, environment)
         if os.name != "posix":
             return subprocess.call(command, env=environment)
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from compatshim import effects
 from compatshim.proof.warm import WarmProcess
 
 NOT_RUN = 77  # the child's exit status when the device is absent
@@ -58,6 +59,7 @@ class Outcome:
     error: str  # exception messages only: a traceback would also quote the source of asserts that held
     output: str
     not_run: bool = False
+    took_effect: tuple[str, ...] = ()  # on any rank
 
     @property
     def headline(self) -> str:
@@ -78,7 +80,8 @@ def launch(
     with tempfile.TemporaryDirectory(prefix="compatshim-") as scratch:
         folder = Path(scratch)
         command = [python, "-m", "compatshim.proof.child", json.dumps(dataclasses.asdict(job))]
-        environment = {**_environment(job.device, scratch), **variables}
+        (folder / "effects").mkdir()
+        environment = {**_environment(job.device, scratch), effects.FOLDER: str(folder / "effects"), **variables}
         with (folder / "output").open("wb") as log:
             forked = warm if warm is not None and warm.start(command[-1], folder, environment) else None
             streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": subprocess.STDOUT}
@@ -86,11 +89,12 @@ def launch(
             status = _wait(child, timeout, stop)
         output = (folder / "output").read_text(errors="replace")[-OUTPUT_KEPT:]
         errors = [path.read_text(errors="replace") for path in sorted(folder.glob("error-*"))]
+        took_effect = tuple(effects.noted_in(folder / "effects"))
     if status is None:
         errors.append(f"no answer in {timeout:g} s")
     elif status not in (0, NOT_RUN) and (not errors or "terminate called" in output):
         errors.append(f"the process died with status {status}:\n{output[-2000:]}")
-    return Outcome(status == 0, "\n".join(errors), output, not_run=status == NOT_RUN)
+    return Outcome(status == 0, "\n".join(errors), output, not_run=status == NOT_RUN, took_effect=took_effect)
 
 
 def warm_process() -> WarmProcess:

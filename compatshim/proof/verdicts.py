@@ -26,6 +26,7 @@ class Result:
     stand_in: bool = False
     seconds: float = 0.0
     output: str = ""  # of the run behind a bad verdict
+    took_effect: bool = False  # whether `run --summary` would list the patch for its reproducer
     unexplained: str = ""  # the error without the patch, if the patch lists errors and `explain` doesn't know this one
 
 
@@ -85,7 +86,8 @@ def prove(
     unexplained = (
         off.headline if patch.errors and not (explained or off.passed or "AssertionError" in off.headline) else ""
     )
-    return Result(patch_id, verdict, note, stand_in, round(time.monotonic() - started, 1), output, unexplained)
+    seconds = round(time.monotonic() - started, 1)
+    return Result(patch_id, verdict, note, stand_in, seconds, output, patch_id in on.took_effect, unexplained)
 
 
 def job_for(patch_id: str, patch: Patch, device: str) -> Job:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from ._batch_sizes import ACCUMULATION, MICRO, TOTAL, loader_sizes, number, remaining_factor
 
@@ -25,6 +25,8 @@ PATCH = Patch(
     harness="deepspeed",
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("Accelerator._prepare_deepspeed", fill_in_the_micro_batch)
@@ -37,6 +39,8 @@ def fill_in_the_micro_batch(original: Original, accelerator: Any, *objects: Any)
     accelerate_finds_it = config.get(MICRO) == "auto" and stated and all(stated)
     if config.get(MICRO) in (None, "auto") and not accelerate_finds_it and splits_only_data(accelerator, config):
         total, sizes = number(config, TOTAL), loader_sizes(objects)
+        if total is not None or sizes:
+            took_effect()
         if total is not None:
             accumulation = number(config, ACCUMULATION) or accelerator.gradient_accumulation_steps
             config[MICRO] = remaining_factor(total, accumulation, accelerator.num_processes)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Make a second prepare() of a DeepSpeed model harmless.",
@@ -22,6 +22,8 @@ PATCH = Patch(
     harness="deepspeed",
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("Accelerator._prepare_deepspeed", keep_the_engine)
@@ -35,11 +37,13 @@ def keep_the_engine(original: Original, accelerator: Any, *objects: Any) -> Any:
     known = prepared_with(accelerator, engine)
     if any(is_optimizer_or_scheduler(item) and id(item) not in known for item in objects):
         if any(item is engine for item in objects):
+            took_effect()
             raise ValueError(
                 "compatshim: this model is a DeepSpeed engine already, and an engine can't take another optimizer or "
                 "scheduler. Prepare the model, the optimizer and the scheduler in one call."
             )
         return original(accelerator, *objects)  # a new engine is what the caller asks for
+    took_effect()
     return tuple(known[id(item)] if id(item) in known else original(accelerator, item)[0] for item in objects)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from compatshim.patch import Editor, Original, Patch, announcer
+from compatshim.patch import Editor, Original, Patch, announcer, marker
 
 from ._ties import Slot, tied_slots
 
@@ -31,6 +31,7 @@ PATCH = Patch(
 )
 
 say = announcer(__name__)
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -46,6 +47,7 @@ def prepare_with_ties(original: Original, accelerator: Any, model: nn.Module, *a
         return original(accelerator, model, *args, **kwargs)
     if not getattr(model, "_tied_weights_keys", None):
         say("the model's tied weights stay tied while FSDP moves them off the meta device.")
+    took_effect()
     users_own = plugin.param_init_fn
     plugin.param_init_fn = keeping_ties(users_own or like_fsdp(accelerator.device), ties)
     try:

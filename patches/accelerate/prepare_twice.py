@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .. import _fsdp
 
@@ -28,6 +28,8 @@ PATCH = Patch(
     ranks=2,
     harness="fsdp",
 )
+
+took_effect = marker(__name__)
 
 # In the model's own dict: a table here would keep it alive, and as a plain attribute it would become a submodule.
 WRAPPERS = "_sharded_as"
@@ -51,6 +53,7 @@ def apply(edit: Editor) -> None:
 def prepare_model_once(original: Original, accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     bare = _fsdp.uncompiled(model)
     if bare in ddp_wrappers:
+        took_effect()
         if not any(listed is model or listed is bare.module for listed in accelerator._models):
             accelerator._models.append(bare.module)  # as the first prepare listed it
         return model
@@ -95,6 +98,7 @@ def prepared_optimizer(accelerator: Any, optimizer: torch.optim.Optimizer) -> An
 
 
 def take_up(accelerator: Any, wrapper: nn.Module) -> nn.Module:
+    took_effect()
     if not any(listed is wrapper for listed in accelerator._models):  # after free_memory(): a new attempt
         _fsdp.abandon_step(_fsdp.root_of(wrapper))
         accelerator._models.append(wrapper)
@@ -108,6 +112,7 @@ def is_marked(model: nn.Module) -> bool:
 def checkpoint_once(original: Original, accelerator: Any, model: nn.Module) -> Any:
     """A prepare that ran out of memory has checkpointed the layers already."""
     if vars(model).get("_is_checkpointed_by_accelerate"):
+        took_effect()
         return model
     checkpointed = original(accelerator, model)
     vars(model)["_is_checkpointed_by_accelerate"] = True

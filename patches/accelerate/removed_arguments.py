@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from compatshim import callers
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._fields import kept, refused, renamed
 from .._members import restore_members
@@ -31,6 +31,8 @@ PATCH = Patch(
     remedy="Pass dataloader_config=DataLoaderConfiguration(...).",
     also=("accelerate.state", "accelerate.utils.dataclasses"),
 )
+
+took_effect = marker(__name__)
 
 LAST = "accelerate 0.34"
 FOR_THE_LOADER = ("dispatch_batches", "even_batches", "split_batches", "use_seedable_sampler")
@@ -58,6 +60,8 @@ def take_old_keywords(original: Original, accelerator: Any, /, *args: Any, **kwa
     given = [name for name in KEYWORDS if name in kwargs]
     if given and (given == ["split_batches"] or callers.of_keyword().admit(f"Accelerator({given[0]}=...)", LAST)):
         old = {name: value for name in given if (value := kwargs.pop(name)) is not None}
+        if given != ["split_batches"] or old.get("split_batches"):
+            took_effect()
         KEYWORDS["ipex_plugin"].check("ipex_plugin", old.get("ipex_plugin"), "accelerate 0.19")
         call = inspect.signature(original).bind(accelerator, *args, **kwargs).arguments
         if "logging_dir" in old:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, NotNeeded, Original, Patch
+from compatshim.patch import Editor, NotNeeded, Original, Patch, marker
 
 PATCH = Patch(
     summary="Keep an Accelerator working after a later TrainingArguments.",
@@ -24,6 +24,8 @@ PATCH = Patch(
     ranks=2,
     harness="deepspeed",
 )
+
+took_effect = marker(__name__)
 
 Snapshot = tuple[dict[str, Any], dict[str, Any]]  # of AcceleratorState and PartialState
 kept: dict[str, Snapshot] = {}  # "wiped" until it is put back; then "displaced", which is what the arguments set up
@@ -69,6 +71,7 @@ def keep_the_wiped_state(original: Original, arguments: Any) -> None:
 def put_the_state_back(original: Original, state: Any, name: str) -> Any:
     if "wiped" not in kept or shared_states()[0]:
         return original(state, name)
+    took_effect()
     kept["displaced"] = snapshot()
     restore(kept.pop("wiped"))
     return getattr(state, name)

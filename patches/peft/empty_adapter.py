@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch, announcer
+from compatshim.patch import Editor, Original, Patch, announcer, marker
 
 from .. import _ranks
 
@@ -21,6 +21,7 @@ PATCH = Patch(
 )
 
 say = announcer(__name__)
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -32,6 +33,7 @@ def refuse_an_empty_save(original: Original, model: Any, state_dict: Any = None,
     picked = original(model, state_dict, *args, **kwargs)
     hollow = [name for name, value in picked.items() if tuple(getattr(value, "shape", ())) == (0,)]
     if hollow and _ranks.rank() == 0:
+        took_effect()
         raise ValueError(
             f"compatshim: the adapter file would hold zero-length tensors, such as {hollow[0]}, because the weights "
             "are sharded. Pass state_dict=accelerator.get_state_dict(model), calling that on every rank."
@@ -40,11 +42,16 @@ def refuse_an_empty_save(original: Original, model: Any, state_dict: Any = None,
         # Trainer passes {} on purpose, next to a sharded checkpoint; an error here would lose that too.
         say(
             "the adapter file is being written empty, because the state dict is. Under ZeRO-3, set "
-            "stage3_gather_16bit_weights_on_model_save, or call model.save_pretrained() on every rank."
+            "stage3_gather_16bit_weights_on_model_save, or call model.save_pretrained() on every rank.",
+            advice=True,
         )
     elif not picked and kwargs.get("adapter_name", "default") not in model.active_adapters:
-        say(f"the inactive adapter '{kwargs.get('adapter_name')}' is being written empty: the state dict lacks it.")
+        say(
+            f"the inactive adapter '{kwargs.get('adapter_name')}' is being written empty: the state dict lacks it.",
+            advice=True,
+        )
     elif not picked and _ranks.rank() == 0:
+        took_effect()
         example = f", whose keys look like {next(iter(state_dict))}" if state_dict else ""
         raise ValueError(
             f"compatshim: the adapter file would hold no weights: none of the adapter's is in the state dict{example}. "
@@ -61,8 +68,10 @@ def refuse_an_empty_load(
     if model.peft_config[adapter_name].is_prompt_learning:  # peft loads those by itself, and strictly
         return result
     if not keys and _ranks.rank() == 0:  # under FSDP2 the other ranks are given nothing
+        took_effect()
         raise ValueError(f"compatshim: the file for the adapter '{adapter_name}' holds no weights; it was saved empty.")
     if keys and len(result.unexpected_keys) >= len(keys):
+        took_effect()
         raise ValueError(
             f"compatshim: none of the {len(keys)} keys for the adapter '{adapter_name}' matches this model, so nothing "
             f"was loaded. They look like {keys[0]}. Load it into the model class that it was trained on."

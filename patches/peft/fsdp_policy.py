@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Let LoRA train under FSDP on a model without _no_split_modules.",
@@ -21,6 +21,8 @@ PATCH = Patch(
     harness="fsdp",
 )
 
+took_effect = marker(__name__)
+
 LAYER_CLASSES = "FSDP_TRANSFORMER_CLS_TO_WRAP"
 
 
@@ -31,6 +33,7 @@ def apply(edit: Editor) -> None:
 def without_layer_classes(original: Original, model: Any) -> Any:
     if getattr(model, "_no_split_modules", None) or LAYER_CLASSES in os.environ:
         return original(model)
+    took_effect()
     os.environ[LAYER_CLASSES] = type(model).__name__  # found, and adds no unit: the root is one anyway
     try:
         return original(model)

@@ -77,6 +77,7 @@ def tallied() -> Iterator[Tally]:
             "Keep the adapter unmerged, merge into float32 weights and keep them so, or set "
             "COMPATSHIM_ENABLE=peft.stochastic_merge to keep the change at the price of noise.",
             topic="lossy",
+            advice=True,
         )
 
 

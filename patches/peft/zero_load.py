@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from compatshim.patch import Editor, Original, Patch, announcer
+from compatshim.patch import Editor, Original, Patch, announcer, marker
 
 from .. import _zero
 from .._shadow import shadowed
@@ -32,6 +32,7 @@ PATCH = Patch(
 )
 
 say = announcer(__name__)
+took_effect = marker(__name__)
 engines: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -55,6 +56,8 @@ def load_for_good(original: Original, model: torch.nn.Module, *args: Any, **kwar
     def load_whole(state: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Only here do the keys have the parameters' names."""
         loaded.extend(parameters[name] for name in state if name in parameters)
+        if any(map(_zero.is_absent, loaded)):
+            took_effect()
         with _zero.whole(loaded, "load an adapter", changing=True):
             return load(state, *args, **kwargs)
 

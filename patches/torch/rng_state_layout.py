@@ -8,7 +8,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Resume a single process's RNG state in a distributed run, and the reverse.",
@@ -21,6 +21,8 @@ PATCH = Patch(
     harness="cuda_driver",
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("set_rng_state_all", accept_one_state)
@@ -31,6 +33,7 @@ def accept_one_state(original: Original, new_states: Any) -> Any:
     import torch
 
     if torch.is_tensor(new_states) and new_states.dim() == 1:
+        took_effect()
         return torch.cuda.set_rng_state(new_states)
     return original(new_states)
 
@@ -39,8 +42,11 @@ def accept_a_list(original: Original, new_state: Any, device: Any = "cuda") -> A
     import torch
 
     if isinstance(new_state, (list, tuple)) and new_state and all(map(torch.is_tensor, new_state)):
+        took_effect()
         index = device if isinstance(device, int) else torch.device(device).index
         new_state = new_state[(torch.cuda.current_device() if index is None else index) % len(new_state)]
+    if getattr(new_state, "is_cuda", False):
+        took_effect()
     return original(new_state.cpu() if getattr(new_state, "is_cuda", False) else new_state, device)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from compatshim import callers
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Accept verbose= in torch's learning rate schedulers.",
@@ -19,6 +19,8 @@ PATCH = Patch(
     remedy="Drop the argument, and print get_last_lr() where you want the rate.",
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     for name, cls in list(vars(edit.module).items()):
@@ -28,9 +30,11 @@ def apply(edit: Editor) -> None:
 
 def drop_verbose(original: Original, scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
     if "verbose" in kwargs and callers.of_keyword().admit("verbose= of a scheduler", "torch 2.6"):
+        took_effect()
         del kwargs["verbose"]
     # It came last, as in a subclass's super().__init__(optimizer, last_epoch, verbose).
     if len(args) > 2 and isinstance(args[-1], (bool, str)) and len(args) == len(inspect.signature(original).parameters):
+        took_effect()
         args = args[:-1]
     original(scheduler, *args, **kwargs)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from compatshim import callers, era
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 from compatshim.trigger import LIBRARIES
 
 from .._members import compiling, restore_members
@@ -29,6 +29,8 @@ PATCH = Patch(
     remedy="Use cache.layers, get_seq_length() and DynamicCache(pairs).",
 )
 
+took_effect = marker(__name__)
+
 FOR_OLD_CODE = "_for_old_model_code"  # set on a cache by transformers.custom_generation
 
 
@@ -44,7 +46,7 @@ def apply(edit: Editor) -> None:
     else:
         restore_members(edit, "Cache", "transformers 4.48", {"get_max_length": limit_of})
     if not edit.has("Cache.__getitem__"):
-        edit.add("Cache.__getitem__", lambda cache, layer: to_legacy_cache(cache)[layer])
+        edit.add("Cache.__getitem__", pair_of_a_layer)
         edit.wrap("DynamicCache.__iter__", pairs_for_old_code)
         edit.wrap("DynamicCache.crop", crop_to_a_length)
 
@@ -95,8 +97,16 @@ def to_legacy_cache(cache: Any) -> tuple[Any, ...]:
     return tuple((layer.keys, layer.values) for layer in filled(cache))
 
 
+def pair_of_a_layer(cache: Any, layer: Any) -> Any:
+    took_effect()
+    return to_legacy_cache(cache)[layer]
+
+
 def asked_by_old_code(cache: Any) -> bool:
-    return (FOR_OLD_CODE in vars(cache) or era.is_old()) and not compiling() and callers.package() not in LIBRARIES
+    asked = (FOR_OLD_CODE in vars(cache) or era.is_old()) and not compiling() and callers.package() not in LIBRARIES
+    if asked:
+        took_effect()
+    return asked
 
 
 def none_for_no_limit(original: Original, cache: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from ._model_code import is_old_config, own_classes
 
@@ -24,6 +24,8 @@ PATCH = Patch(
     ),
     remedy="Set each attribute that the model reads in the config class.",
 )
+
+took_effect = marker(__name__)
 
 UNSET = """
     bos_token_id cross_attention_hidden_size decoder_start_token_id eos_token_id finetuning_task pad_token_id prefix
@@ -46,6 +48,7 @@ def inherit(original: Original, config: Any, /, *args: Any, **kwargs: Any) -> No
         )  # now taken for a generation setting
         for name, value in {**INHERITED, **given}.items():
             if not hasattr(config, name):
+                took_effect()
                 setattr(config, name, value)
 
 

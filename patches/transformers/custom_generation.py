@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from ._model_code import own_classes, own_method, takes, takes_any_keyword
 
@@ -28,6 +28,8 @@ PATCH = Patch(
     also=("transformers.generation.utils",),
 )
 
+took_effect = marker(__name__)
+
 PREPARE, OLD_NAME = "prepare_inputs_for_generation", "past_key_values"
 NEW_ARGUMENTS = ("next_sequence_length", "is_first_iteration", "cache_position", "logits_to_keep")
 
@@ -39,6 +41,7 @@ def apply(edit: Editor) -> None:
             edit.wrap_in(defining, PREPARE, prepare_the_old_way)
             mixin = importlib.import_module("transformers.generation.utils").GenerationMixin
             if not issubclass(cls, mixin):
+                took_effect()
                 defining.__bases__ = (*defining.__bases__, mixin)
 
     edit.before_construction("PreTrainedModel", adapt)
@@ -92,6 +95,8 @@ def start_with_the_cache_it_knows(
 def carry_its_cache(original: Original, model: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     given = original(model, outputs, *args, **kwargs)
     if OLD_NAME in getattr(outputs, "__dataclass_fields__", ()) and own_classes(type(outputs)):
+        if cache_name() != OLD_NAME:
+            took_effect()
         given[cache_name()] = getattr(outputs, OLD_NAME)
     return given
 
@@ -99,6 +104,7 @@ def carry_its_cache(original: Original, model: Any, outputs: Any, *args: Any, **
 def prepare_the_old_way(original: Original, model: Any, input_ids: torch.Tensor, *args: Any, **given: Any) -> Any:
     if args or "_preparing" in vars(model):  # a subclass's call of its parent
         return original(model, input_ids, *args, **given)
+    took_effect()
     cache = given.pop("cache", None)
     cache = given[OLD_NAME] = given[OLD_NAME] if given.get(OLD_NAME) is not None else cache
     if not model.config.is_encoder_decoder:
@@ -129,6 +135,7 @@ def complete(given: dict[str, Any], input_ids: torch.Tensor, cache: Any) -> None
 def name_the_cache_as_forward_does(original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     inputs = original(model, *args, **kwargs)
     if "cache" in inputs and has_an_old_forward(model):
+        took_effect()
         inputs[OLD_NAME] = inputs.pop("cache")
     return inputs
 

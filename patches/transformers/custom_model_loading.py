@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from compatshim.patch import Editor, Original, Patch, announcer
+from compatshim.patch import Editor, Original, Patch, announcer, marker
 
 from ._model_code import own_classes
 
@@ -34,6 +34,7 @@ PATCH = Patch(
 )
 
 say = announcer(__name__)
+took_effect = marker(__name__)
 SMALL = 1 << 16  # such as a norm's gain, which _init_weights often leaves to the constructor
 _building = contextvars.ContextVar("building", default=False)
 
@@ -156,6 +157,8 @@ def leave_an_old_rotary_table(original: Original, model: Any, module: Any, *args
         module, "compute_default_rope_parameters"
     ):
         original(model, module, *args, **kwargs)
+    else:
+        took_effect()
 
 
 def reproduce(device: str, folder: Path) -> None:

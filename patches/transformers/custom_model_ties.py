@@ -10,7 +10,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._shadow import shadowed
 from ._model_code import is_old_config, own_classes, own_method, takes, takes_any_keyword
@@ -27,6 +27,8 @@ PATCH = Patch(
     ),
     remedy="Make _tied_weights_keys a mapping from each tied name to its source, and call post_init().",
 )
+
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -47,6 +49,7 @@ def map_the_old_list(original: Original, model: Any, *args: Any, **kwargs: Any) 
     listed = model._tied_weights_keys
     unlisted = listed is None and own_method(type(model), "get_output_embeddings") and is_old_config(type(model.config))
     if isinstance(listed, (list, tuple, set)) or unlisted:
+        took_effect()
         model._tied_weights_keys = ties_of(model)
     return original(model, *args, **kwargs)
 
@@ -69,6 +72,7 @@ def run_post_init_first(original: Original, model: Any) -> None:
     if "all_tied_weights_keys" in vars(model):
         original(model)
     else:
+        took_effect()
         model.post_init()
 
 
@@ -77,12 +81,15 @@ def finish_the_construction(original: Original, model: Any, /, *args: Any, **kwa
     with shadowed(model, "_under_construction", True):
         original(model, *args, **kwargs)
     if outermost and "all_tied_weights_keys" not in vars(model) and "_modules" in vars(model):
+        took_effect()
         # Such a model was neither initialised nor tied, until from_pretrained did it.
         with shadowed(model, "init_weights", lambda: None):
             library_class(model).post_init(model)
 
 
 def tie_in_both_ways(original: Original, model: Any, missing_keys: Any = None, **kwargs: Any) -> None:
+    if missing_keys is not None or kwargs:
+        took_effect()
     if missing_keys is not None:
         library_class(model).tie_weights(model, missing_keys=missing_keys, **kwargs)
     original(model)

@@ -10,7 +10,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._shadow import shadowed
 from ._model_code import own_classes, takes, takes_any_keyword
@@ -24,6 +24,8 @@ PATCH = Patch(
     errors=("in get_vocab >> has no attribute", r"_pad\(\) got an unexpected keyword argument 'padding_side'"),
     remedy="Load the vocabulary before calling super().__init__, and give _pad a padding_side parameter.",
 )
+
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -48,6 +50,7 @@ def add_special_tokens_when_it_can(original: Original, tokenizer: Any, /, *args:
         try:
             return add(*tokens, **how)
         except AttributeError:
+            took_effect()
             waiting.append((tokens, how))
             return 0
 
@@ -60,6 +63,7 @@ def add_special_tokens_when_it_can(original: Original, tokenizer: Any, /, *args:
 def pad_on_the_given_side(
     original: Original, tokenizer: Any, /, *args: Any, padding_side: Any = None, **kwargs: Any
 ) -> Any:
+    took_effect()
     with shadowed(tokenizer, "padding_side", padding_side or tokenizer.padding_side):
         return original(tokenizer, *args, **kwargs)
 

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Name the file and the cause when a DeepSpeed config is malformed.",
@@ -21,6 +21,8 @@ PATCH = Patch(
     ranks=1,
     harness="deepspeed",
 )
+
+took_effect = marker(__name__)
 
 SECTIONS = ("zero_optimization", "fp16", "bf16", "optimizer", "scheduler")
 
@@ -37,6 +39,7 @@ def explain_a_bad_config(original: Original, arguments: Any) -> None:
         fault = fault_in(given) if given else None
         if fault is None:
             raise
+        took_effect()
         name = "" if isinstance(given, dict) or is_inline(given) else f" {given}"
         raise ValueError(f"compatshim: the DeepSpeed config{name} {fault}.") from None
 

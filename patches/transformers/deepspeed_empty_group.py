@@ -9,7 +9,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Let Trainer's schedule step when LoRA trains under DeepSpeed.",
@@ -24,6 +24,8 @@ PATCH = Patch(
     harness="deepspeed",
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("Trainer.create_optimizer", drop_empty_groups)
@@ -33,6 +35,8 @@ def drop_empty_groups(original: Original, trainer: Any, *args: Any, **kwargs: An
     made_here = trainer.optimizer is None
     optimizer = original(trainer, *args, **kwargs)
     if made_here and trainer.is_deepspeed_enabled and any(group["params"] for group in optimizer.param_groups):
+        if not all(group["params"] for group in optimizer.param_groups):
+            took_effect()
         optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
     return optimizer
 

@@ -12,7 +12,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Let a DeepSpeed Trainer train twice, retry, or evaluate first.",
@@ -29,6 +29,8 @@ PATCH = Patch(
     harness="deepspeed",
 )
 
+took_effect = marker(__name__)
+
 ZERO3_HOOKS = ("deepspeed.runtime.zero.parameter_offload", "deepspeed.utils.nvtx")  # the second is their decorator
 written_sections: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
@@ -40,6 +42,7 @@ def apply(edit: Editor) -> None:
 
 def train_with_a_new_engine(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if trainer.is_deepspeed_enabled and trainer.deepspeed is not None:
+        took_effect()
         remove_hooks(trainer.deepspeed)
         trainer.model_wrapped, trainer.deepspeed = trainer.model, None
         if type(trainer.lr_scheduler).__name__ == "DeepSpeedSchedulerWrapper":
@@ -75,6 +78,7 @@ def evaluate_before_training(original: Original, trainer: Any, *args: Any, **kwa
     if trainer.accelerator.state.deepspeed_plugin.hf_ds_config.is_zero3():
         start_from_the_written_sections(trainer)
         return original(trainer, *args, **kwargs)
+    took_effect()
     trainer.is_deepspeed_enabled = False  # below ZeRO-3 each rank has the whole model, so no engine is needed
     try:
         return original(trainer, *args, **kwargs)

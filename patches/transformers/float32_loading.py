@@ -36,7 +36,10 @@ _left_in_half: weakref.WeakSet[Any] = weakref.WeakSet()
 def widen_earlier_models() -> None:
     for model in list(_left_in_half):
         if is_in_training(model):
-            say(f"the script is old, but {type(model).__name__} is already training in {model.dtype}. {WAY_OUT}")
+            say(
+                f"the script is old, but {type(model).__name__} is already training in {model.dtype}. {WAY_OUT}",
+                advice=True,
+            )
         else:
             torch.nn.Module.float(model)
             for config in {id(m.config): m.config for m in model.modules() if hasattr(m, "config")}.values():
@@ -99,7 +102,10 @@ def warn_of_float16(original: Original, trainer: Any, /, *args: Any, **kwargs: A
         if any(module in _left_in_half for module in trainer.model.modules()) and any(
             p.dtype == HALF[0] for p in trained
         ):
-            say(f"the weights are the checkpoint's float16, in which training usually ends in NaN. {WAY_OUT}")
+            say(
+                f"the weights are the checkpoint's float16, in which training usually ends in NaN. {WAY_OUT}",
+                advice=True,
+            )
     return original(trainer, *args, **kwargs)
 
 

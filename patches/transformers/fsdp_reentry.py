@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from compatshim.patch import Editor, Original, Patch, announcer
+from compatshim.patch import Editor, Original, Patch, announcer, marker
 
 from .. import _fsdp
 
@@ -30,6 +30,7 @@ PATCH = Patch(
 )
 
 say = announcer(__name__)
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -80,12 +81,14 @@ def shard_as_for_training(original: Original, trainer: Any, *args: Any, **kwargs
 
 def shard_without_an_optimizer(trainer: Any) -> None:
     """Up to 1.12, accelerate refuses to prepare an FSDP2 model unless an optimizer comes with it."""
+    took_effect()
     spare = torch.optim.SGD([{"params": []}], lr=0.0)
     trainer.model, spare = trainer.accelerator.prepare(trainer.model, spare)
     trainer.accelerator._optimizers.remove(spare)
 
 
 def use_the_adapter_policy(trainer: Any) -> None:
+    took_effect()
     if hasattr(trainer, "_fsdp_qlora_plugin_updates"):
         trainer._fsdp_qlora_plugin_updates()
     elif update := getattr(sys.modules["transformers.trainer"], "update_fsdp_plugin_peft", None):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from compatshim import era
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Take generation settings from model.config, and from from_pretrained's keywords.",
@@ -22,6 +22,8 @@ PATCH = Patch(
     remedy="Set them on model.generation_config.",
     also=("transformers.generation.utils",),
 )
+
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -41,6 +43,7 @@ def hand_them_over(original: Original, model: Any, /, *args: Any, **kwargs: Any)
     found = settings_among(vars(model.config), type(model.config)) if hasattr(model, "generation_config") else {}
     if not any(value is not None for value in found.values()) or model.generation_config is None:
         return original(model, *args, **kwargs)
+    took_effect()
     era.note(f"model.config.{next(iter(found))}", "transformers 4.57")
     for name in found:
         setattr(model.generation_config, name, vars(model.config).pop(name))
@@ -54,6 +57,7 @@ def take_them_as_keywords(original: Original, cls: Any, /, *args: Any, **kwargs:
     found = settings_among(kwargs, cls.config_class) if cls.__module__.startswith("transformers.") else {}
     if not found:
         return original(cls, *args, **kwargs)
+    took_effect()
     loaded = original(cls, *args, **{name: value for name, value in kwargs.items() if name not in found})
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     for name, value in found.items() if model.can_generate() else ():

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from compatshim import callers
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._fields import kept, no_effect, refused, renamed
 
@@ -36,6 +36,8 @@ PATCH = Patch(
         "transformers.processing_utils",
     ),
 )
+
+took_effect = marker(__name__)
 
 CLASSES = (
     "PreTrainedModel _BaseAutoModelClass AutoConfig AutoTokenizer AutoProcessor PreTrainedTokenizerBase ProcessorMixin"
@@ -72,6 +74,7 @@ def take_old_keywords(is_model: bool, original: Original, /, *args: Any, **kwarg
     given = [name for name in given if kwargs[name] or KEYWORDS[name] is not CONVERT_FIRST]
     if not given or not callers.of_keyword().admit(f"from_pretrained({given[0]}=...)", LAST):
         return original(*args, **kwargs)
+    took_effect()
     old = {name: kwargs.pop(name) for name in given}
     for name, value in old.items():
         KEYWORDS[name].check(name, value, LAST)

@@ -209,7 +209,8 @@ def tell_what_is_left(run: Run, step: Step, divisor: int) -> None:
     if not step.watch.use and run.declared_scaled is None and trusted and run.micro_batches() > 1:
         say(
             f"this loss ignores {COUNT} but seems to handle accumulation itself, so its scale is left alone. If it "
-            "is one micro-batch's mean, set loss_is_scaled_for_ga = False on the Trainer; True silences this."
+            "is one micro-batch's mean, set loss_is_scaled_for_ga = False on the Trainer; True silences this.",
+            advice=True,
         )
 
 

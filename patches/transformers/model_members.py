@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._members import restore_members
 from ._model_code import own_classes, takes, takes_any_keyword
@@ -27,6 +27,8 @@ PATCH = Patch(
     ),
     remedy="Build the masks with transformers.masking_utils, and drop head_mask.",
 )
+
+took_effect = marker(__name__)
 
 CHECKPOINTING = ("gradient_checkpointing_enable", "_set_gradient_checkpointing")
 
@@ -48,6 +50,8 @@ def apply(edit: Editor) -> None:
 def leave_out_new_defaults(original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     unknown = {"every_n_layers": 1, "offload": False, "gradient_checkpointing_kwargs": None}
     asked = {k: v for k, v in kwargs.items() if takes(original, k) or k not in unknown or v != unknown[k]}
+    if len(asked) < len(kwargs):
+        took_effect()
     return original(model, *args, **asked)
 
 

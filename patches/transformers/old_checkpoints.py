@@ -10,7 +10,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch, announcer
+from compatshim.patch import Editor, Original, Patch, announcer, marker
 
 from .._shadow import shadowed
 from ._norm_decay import RULES, keep_decaying, old_groups
@@ -30,6 +30,7 @@ PATCH = Patch(
 )
 
 say = announcer(__name__)
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -43,6 +44,7 @@ def apply(edit: Editor) -> None:
 def assume_the_same_batch_size(original: Original, *args: Any) -> Any:
     arguments, state = args[-2:]
     if state.train_batch_size is None:
+        took_effect()
         state.train_batch_size = arguments.train_batch_size
     return original(*args)
 
@@ -51,6 +53,7 @@ def make_room_for_callback_states(original: Original, trainer: Any, /, *args: An
     states = getattr(trainer.state, "stateful_callbacks", {})
     for callback in (*trainer.callback_handler.callbacks, trainer.control):
         if callable(getattr(callback, "state", None)) and type(callback).__name__ not in states:
+            took_effect()
             states[type(callback).__name__] = {}
     return original(trainer, *args, **kwargs)
 
@@ -73,6 +76,7 @@ def regroup_and_load(trainer: Any, load: Original, saved: Any) -> Any:
     if old is None or numbers.keys() != {id(parameter) for group in groups for parameter in group["params"]}:
         return load(saved)  # which says that they don't match
     regrouped = [{**their, "params": [numbers[id(p)] for p in group["params"]]} for group, their in zip(groups, theirs)]
+    took_effect()
     result = load({**saved, "param_groups": regrouped})
     if theirs[0].get("weight_decay") and not keep_decaying(trainer.optimizer, old[0]):
         say("the checkpoint's run decayed its norm weights, which from here on are spared.")

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from compatshim import callers, era
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._members import compiling
 from ._model_code import namespace
@@ -32,6 +32,8 @@ PATCH = Patch(
     ),
     remedy="Pass position_embeddings=model.rotary_emb(x, position_ids) and the cache by its new name; drop the [0].",
 )
+
+took_effect = marker(__name__)
 
 OLD_ORDER = "hidden_states attention_mask position_ids past_key_value output_attentions use_cache cache_position"
 ROTATION = "position_embeddings"
@@ -54,8 +56,10 @@ def call_in_either_form(original: Original, layer: Any, /, *args: Any, **kwargs:
     in_todays_order = any(isinstance(value, tuple) for value in args[1:3])
     if in_todays_order or (rotated and not (by_position or told_old or era.predates("transformers<4.54"))):
         if "past_key_value" in kwargs:
+            took_effect()
             kwargs[cache_name(layer.__class__)] = kwargs.pop("past_key_value")
         return original(layer, *args, **kwargs)
+    took_effect()
     return call_the_old_way(original, layer, {**dict(zip([*OLD_ORDER.split(), ROTATION], args)), **kwargs})
 
 

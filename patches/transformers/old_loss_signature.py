@@ -11,7 +11,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._shadow import shadowed
 from ._loss_code import COUNT, takes_count_by_name, takes_count_by_position
@@ -31,6 +31,8 @@ PATCH = Patch(
     needs=("accelerate",),
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("Trainer._inner_training_loop", fit_the_overrides)
@@ -49,6 +51,8 @@ def fit_the_overrides(original: Original, trainer: Any, *args: Any, **kwargs: An
 def fitted_loss(trainer: Any, compute_loss: Original) -> Original:
     @functools.wraps(compute_loss)
     def without_count(*args: Any, **kwargs: Any) -> Any:
+        if COUNT in kwargs:
+            took_effect()
         if COUNT in kwargs and trainer.model.training:
             require_scaling(trainer, "compute_loss")
         kwargs.pop(COUNT, None)
@@ -62,6 +66,7 @@ def fitted_step(trainer: Any, training_step: Original) -> Original:
 
     @functools.wraps(training_step)
     def without_count(model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        took_effect()
         require_scaling(trainer, "training_step")
         return training_step(model, inputs, **({COUNT: num_items_in_batch} if by_name else {}))
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from compatshim import era, versions
-from compatshim.patch import Editor, Original, Patch
+from compatshim.editor import MISSING
+from compatshim.patch import Editor, Original, Patch, marker
 
 from ._model_code import own_method, takes, takes_any_keyword
 
@@ -29,6 +30,8 @@ PATCH = Patch(
     also=("transformers.trainer_callback",),
     needs=("accelerate",),
 )
+
+took_effect = marker(__name__)
 
 # Each method's added parameters, and the last release without each.
 GAINED = {
@@ -94,6 +97,8 @@ def call_the_old_way(present: inspect.Signature, name: str) -> Any:
         except TypeError:  # the script calls its own override
             return original(trainer, *args, **kwargs)
         held = {parameter: given.pop(parameter) for parameter in unknown if parameter in given}
+        if held:
+            took_effect()
         earlier = vars(trainer).get(HELD, {})
         vars(trainer)[HELD] = {**earlier, name: {**earlier.get(name, {}), **held}}
         try:
@@ -116,8 +121,10 @@ def fill_in_what_was_held(present: inspect.Signature, name: str) -> Any:
     return hook
 
 
-def drop_the_metrics(original: Original, trainer: Any, model: Any, trial: Any, metrics: Any = None) -> None:
+def drop_the_metrics(original: Original, trainer: Any, model: Any, trial: Any, metrics: Any = MISSING) -> None:
     """The best checkpoint, which they were for, is now chosen before the call."""
+    if metrics is not MISSING:
+        took_effect()
     original(trainer, model, trial)
 
 
@@ -130,15 +137,25 @@ def supply_the_metrics(edit: Editor, cls: type) -> None:
 
 def pass_this_steps_metrics(original: Original, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
     if len(args) + len(kwargs) == 2:
+        took_effect()
         entries = [entry for entry in trainer.state.log_history[-8:] if entry["step"] == trainer.state.global_step]
         evaluated = [entry for entry in entries if any(key.startswith("eval_") for key in entry)]
         kwargs["metrics"] = {key: value for entry in evaluated for key, value in entry.items() if key != "step"} or None
     original(trainer, *args, **kwargs)
 
 
+def reads_the_tokenizer(callback: object) -> bool:
+    """As a parameter of one of its own events, or as a key of their keywords."""
+    events = (own_method(type(callback), name) for name in dir(type(callback)) if name.startswith("on_"))
+    codes = (event.__code__ for event in events if inspect.isfunction(event))
+    return any("tokenizer" in (*code.co_varnames, *code.co_consts) for code in codes)
+
+
 def pass_the_tokenizer(original: Original, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
     if era.is_old():
         kwargs.setdefault("tokenizer", handler.processing_class)
+        if args[:1] == ("on_train_begin",) and any(map(reads_the_tokenizer, handler.callbacks)):
+            took_effect()
     return original(handler, *args, **kwargs)
 
 

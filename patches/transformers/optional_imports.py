@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import ast
 import importlib.util
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Leave an import inside a function of a model's own code until the function runs.",
@@ -24,6 +25,8 @@ PATCH = Patch(
     remedy="Put the import in a try block, or upgrade the add-on.",
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("get_imports", leave_out_those_in_functions)
@@ -32,7 +35,10 @@ def apply(edit: Editor) -> None:
 def leave_out_those_in_functions(original: Original, filename: Any) -> list[str]:
     named = original(filename)
     at_the_top = set(run_at_import(ast.parse(Path(filename).read_bytes())))
-    return [name for name in named if name in at_the_top or not is_installed(name)]
+    kept = [name for name in named if name in at_the_top or not is_installed(name)]
+    if any(name not in kept and name not in sys.modules for name in named):  # one that is imported can't fail
+        took_effect()
+    return kept
 
 
 def run_at_import(node: ast.AST) -> Iterator[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from compatshim import callers, era, versions
-from compatshim.patch import Editor, Original, Patch, announcer
+from compatshim.patch import Editor, Original, Patch, announcer, marker
 
 from .._fields import accept_old_fields, old_fields, restore_fields
 from .._options import accept_old_options
@@ -35,6 +35,7 @@ PATCH = Patch(
 )
 
 say = announcer(__name__)
+took_effect = marker(__name__)
 TWINS = {"gradient_checkpointing": "activation_checkpointing"}
 TWINS |= {f"{old}_kwargs": f"{new}_kwargs" for old, new in TWINS.items()}
 
@@ -88,6 +89,7 @@ def include_old_fields(original: Original, args: Any) -> dict[str, Any]:
 def assign_both_twins(original: Original, args: Any, name: str, value: object) -> None:
     original(args, name, value)
     if name in TWINS and "fsdp_plugin_args" in vars(args):  # set at the end of __post_init__
+        took_effect()
         original(args, TWINS[name], value)
 
 

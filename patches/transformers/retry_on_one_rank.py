@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .. import _ranks
 from ._retry import will_retry
@@ -26,6 +26,8 @@ PATCH = Patch(
     cost="After running out of memory, a rank waits up to COMPATSHIM_RANK_WAIT for the others.",
     ranks=2,
 )
+
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -42,6 +44,7 @@ def retry_only_together(original: Original, trainer: Any, *args: Any, **kwargs: 
         if will_retry(trainer, error):
             points = _ranks.meet("retry", f"{trainer.state.global_step} {collectives_so_far() - start}")
             if points is None or len(set(points)) > 1:
+                took_effect()
                 # accelerate retries any error that holds the words "out of memory." so these differ.
                 raise RuntimeError(
                     f"compatshim: memory ran out on rank {_ranks.rank()}, but not at the same point on every rank, "

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from compatshim import callers, era
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 from compatshim.trigger import LIBRARIES
 
 from .._members import compiling
@@ -31,6 +31,8 @@ PATCH = Patch(
     remedy="Change the entries of config.rope_parameters.",
     also=("transformers.modeling_rope_utils",),
 )
+
+took_effect = marker(__name__)
 
 LAST = "transformers 4.57"
 NOT_SCALING = ("rope_theta", "partial_rotary_factor")
@@ -58,12 +60,14 @@ class RopeScaling:
             return self.present.__get__(config, owner)
         if not (is_old_config(owner) if compiling() else callers.package() not in LIBRARIES):
             return settled(config)
+        took_effect()
         return None if settled(config).keys() <= {*NOT_SCALING, "rope_type"} else Scaling(settled(config))
 
     def __set__(self, config: Any, value: Any) -> None:
         base = {name: number for name, number in settled(config).items() if name in NOT_SCALING}
         if base and "rope_theta" not in (value or {}):
             callers.Use(callers.is_script(), probing=False).admit("assignment of rope_scaling", LAST)
+            took_effect()
             kind = (value or {}).get("rope_type") or (value or {}).get("type", "default")
             value = {**base, **(value or {}), "rope_type": kind}
         if is_old_config(type(config)) and not base:
@@ -100,12 +104,15 @@ class RopeTheta:
         if config is not None and "rope_theta" in vars(config):
             return vars(config)["rope_theta"]
         if config is not None and settled(config) and (compiling() or callers.of_name().admit("rope_theta", LAST)):
+            took_effect()
             return settled(config)["rope_theta"]
         raise AttributeError(f"'{owner.__name__}' object has no attribute 'rope_theta'")
 
     def __set__(self, config: Any, base: float) -> None:
         if settled(config) and (callers.package() != "transformers" or settled(config)["rope_theta"] is None):
             callers.Use(callers.is_script(), probing=False).admit("assignment of rope_theta", LAST)
+            if callers.package() != "transformers":
+                took_effect()
             settled(config)["rope_theta"] = base
             if "rope_theta" not in vars(config):
                 return
@@ -119,6 +126,7 @@ def take_the_base_as_a_keyword(original: Original, cls: type, /, *args: Any, **k
     result = original(cls, *args, **kwargs)
     config, unused = result if isinstance(result, tuple) else (result, {})
     if kwargs.get("rope_theta") is not None and settled(config):
+        took_effect()
         settled(config)["rope_theta"] = kwargs["rope_theta"]
         unused.pop("rope_theta", None)
     return result
@@ -140,6 +148,7 @@ class WithDefault(dict[str, Any]):
 
 
 def unscaled_frequencies(config: Any, device: Any = None, seq_len: Any = None, **kwargs: Any) -> tuple[Any, float]:
+    took_effect()
     parameters = settled(config) or vars(config)
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     turned = int(width * parameters.get("partial_rotary_factor", 1.0))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from compatshim import callers, era
-from compatshim.patch import Editor, OldDefault, Original, Patch
+from compatshim.patch import Editor, OldDefault, Original, Patch, marker
 
 from .._members import Restored, restore_members
 
@@ -28,6 +28,8 @@ PATCH = Patch(
     ),
     remedy="Call the tokenizer itself, with text_target= for labels, and pass return_dict to apply_chat_template.",
 )
+
+took_effect = marker(__name__)
 
 LAST, BASE = "transformers 4.57", "PreTrainedTokenizerBase"
 BARE_IDS = OldDefault("apply_chat_template returns ids", "transformers<5.0")
@@ -67,6 +69,7 @@ def hide_from_probes(original: Original, tokenizer: Any, name: str) -> Any:
 def take_the_old_keyword(original: Original, tokenizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     old = "replace_additional_special_tokens"
     if old in kwargs and callers.of_keyword().admit(old, LAST):
+        took_effect()
         kwargs["replace_extra_special_tokens"] = kwargs.pop(old)
     return original(tokenizer, *args, **kwargs)
 
@@ -97,6 +100,7 @@ def batch_encode_plus(self: Any, batch_text_or_text_pairs: Any, add_special_toke
 def pad_to_the_length(original: Original, tokenizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`pad_to_max_length=True` is now swallowed, and nothing is padded."""
     if kwargs.pop("pad_to_max_length", False) and not args and not kwargs.get("padding"):
+        took_effect()
         era.note("pad_to_max_length", LAST)
         kwargs["padding"] = "longest" if kwargs.get("max_length") is None else "max_length"
         if kwargs.get("truncation") is None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from compatshim import callers
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._fields import renamed
 from .._members import restore_members
@@ -29,6 +29,8 @@ PATCH = Patch(
     also=("transformers.trainer_seq2seq",),
     needs=("accelerate",),
 )
+
+took_effect = marker(__name__)
 
 LAST = "transformers 4.57"
 # What copies of training_step and create_optimizer ask about. Each belonged to a backend that is gone.
@@ -52,6 +54,7 @@ def always(value: object) -> property:
 
 def take_the_tokenizer(original: Original, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
     if "tokenizer" in kwargs and callers.of_keyword().admit("Trainer(tokenizer=...)", LAST):
+        took_effect()
         tokenizer = kwargs.pop("tokenizer")
         if tokenizer is not None:
             if kwargs.get("processing_class") not in (None, tokenizer):
@@ -62,6 +65,7 @@ def take_the_tokenizer(original: Original, trainer: Any, /, *args: Any, **kwargs
 
 def take_the_model_path(original: Original, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if "model_path" in kwargs and callers.of_keyword().admit("train(model_path=...)", LAST):
+        took_effect()
         kwargs["resume_from_checkpoint"] = kwargs.pop("model_path")
     return original(trainer, *args, **kwargs)
 

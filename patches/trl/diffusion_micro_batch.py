@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from ._diffusion import wrap_both
 
@@ -22,6 +22,8 @@ PATCH = Patch(
     harness="deepspeed",
 )
 
+took_effect = marker(__name__)
+
 MICRO = "train_micro_batch_size_per_gpu"
 
 
@@ -34,8 +36,10 @@ def fill_in_the_micro_batch(original: Original, trainer: Any, *args: Any, **kwar
     if plugin is not None:
         config = plugin.deepspeed_config
         if config.get(MICRO, "auto") == "auto" and config.get("train_batch_size", "auto") == "auto":
+            took_effect()
             config[MICRO] = trainer.config.train_batch_size
         if config.get("gradient_clipping") == "auto":  # DeepSpeed does the clipping, and accelerate would put 1.0
+            took_effect()
             config["gradient_clipping"] = trainer.config.train_max_grad_norm
     return original(trainer, *args, **kwargs)
 

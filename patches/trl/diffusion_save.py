@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from ._diffusion import wrap_both
 
@@ -27,6 +27,8 @@ PATCH = Patch(
     harness="deepspeed",
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     wrap_both(
@@ -37,6 +39,7 @@ def apply(edit: Editor) -> None:
 def save_on_every_rank(original: Original, trainer: Any, epoch: int, *args: Any, **kwargs: Any) -> Any:
     result = original(trainer, epoch, *args, **kwargs)  # on rank 0, its last act is the save
     if epoch != 0 and epoch % trainer.config.save_freq == 0 and not trainer.accelerator.is_main_process:
+        took_effect()
         trainer.accelerator.save_state()
     return result
 
@@ -45,6 +48,8 @@ def save_the_unwrapped_model(
     original: Original, trainer: Any, models: list[Any], weights: list[Any], output_dir: str
 ) -> None:
     unwrapped = [trainer.accelerator.unwrap_model(model) for model in models]
+    if not weights or unwrapped != models:
+        took_effect()
     to_pop = weights or [None]
     if trainer.accelerator.is_main_process:
         original(trainer, unwrapped, to_pop, output_dir)
@@ -56,6 +61,8 @@ def save_the_unwrapped_model(
 
 
 def load_if_left_to_us(original: Original, trainer: Any, models: list[Any], input_dir: str) -> None:
+    if not models:
+        took_effect()
     if models:  # DeepSpeed has loaded its own checkpoint, and leaves none
         original(trainer, models, input_dir)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from compatshim import era, versions
-from compatshim.patch import Editor, Original, Patch, announcer
+from compatshim.patch import Editor, Original, Patch, announcer, marker
 
 from .._shadow import shadowed
 from ._calls import by_name, is_peft
@@ -37,6 +37,7 @@ PATCH = Patch(
 )
 
 say = announcer(__name__)
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -89,18 +90,27 @@ def choose_the_reference(original: Original, trainer: Any, /, *args: Any, **kwar
     if not era.predates("trl<0.29") or config is None:
         return original(trainer, **call)  # type: ignore[no-any-return]
     if vars(config).get("generate_during_eval"):
-        say("generate_during_eval has no counterpart, so no samples are logged. Use trl's LogCompletionsCallback.")
+        say(
+            "generate_during_eval has no counterpart, so no samples are logged. Use trl's LogCompletionsCallback.",
+            advice=True,
+        )
     if era.predates("trl<0.15") and "truncation_mode" in config.__dataclass_fields__:
+        if config.truncation_mode != "keep_start":
+            took_effect()
         config.truncation_mode = "keep_start"  # it was about the prompt then, and is about the whole row now
     if is_peft(model) and call.get("peft_config") is not None:
+        took_effect()
         model = call["model"] = call["model"].merge_and_unload()
     if isinstance(call.get("ref_model"), str):
+        took_effect()
         call["ref_model"] = load(call["ref_model"], vars(config).get("ref_model_init_kwargs"))
     alone = call.get("ref_model") is None and call.get("peft_config") is None and not isinstance(model, str)
     sharded = getattr(config.deepspeed_plugin, "zero_stage", 0) == 3
     if alone and not is_peft(model) and not config.precompute_ref_log_probs and not sharded:
+        took_effect()
         call["ref_model"] = importlib.import_module("trl.models.utils").create_reference_model(model)
     if alone and is_peft(model):
+        took_effect()
         # trl now adds a copy of the adapter as the reference. Where it finds none, it disables the adapter.
         with shadowed(model, "add_adapter", lambda *args: None), shadowed(model, "get_parameter", lambda name: Sink()):
             return original(trainer, **call)  # type: ignore[no-any-return]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from compatshim import era, versions
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._shadow import shadowed
 from ._calls import columns
@@ -25,6 +25,8 @@ PATCH = Patch(
     needs=("datasets",),
 )
 
+took_effect = marker(__name__)
+
 SIDES = ("chosen", "rejected")
 
 
@@ -35,6 +37,7 @@ def apply(edit: Editor) -> None:
 def take_the_old_columns(original: Original, trainer: Any, dataset: Any, tokenizer: Any, config: Any, name: str) -> Any:
     if not {f"input_ids_{side}" for side in SIDES} <= {*columns(dataset)}:
         return original(trainer, dataset, tokenizer, config, name)
+    took_effect()
     era.note("column input_ids_chosen", "trl 0.23")
     suffix = "_ids" if versions.holds("trl>=0.29") else "_input_ids"
     renamed = dataset.map(lambda row: {side + suffix: unpadded(row, side) for side in SIDES})

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from compatshim import era
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._shadow import shadowed
 from ._calls import by_name, columns, for_each_dataset, is_peft
@@ -35,6 +35,8 @@ PATCH = Patch(
     needs=("datasets", "peft"),
 )
 
+took_effect = marker(__name__)
+
 OWN_FORWARD = "_loss_from_the_models_forward"
 
 
@@ -49,15 +51,20 @@ def adapt_the_inputs(original: Original, trainer: Any, /, *args: Any, **kwargs: 
         return original(trainer, *args, **kwargs)  # type: ignore[no-any-return]
     call, module = by_name(original, args, kwargs), sys.modules[PATCH.module]
     if is_peft(call.get("model")):
+        if call.get("peft_config") is not None:
+            took_effect()
         call["peft_config"] = None
     early = era.predates("trl<0.20") and isinstance(call.get("args"), module.SFTConfig)
     ready = {name: call.get(name) for name in ("train_dataset", "eval_dataset") if is_ready_made(call.get(name), name)}
     stand_in = importlib.import_module("datasets").Dataset.from_dict({"input_ids": [[0, 0]]})
+    if ready:
+        took_effect()
     call.update({name: stand_in if name == "train_dataset" else None for name in ready})
     if early:
         adapt_the_data(call, ready)
     with contextlib.ExitStack() as stack:
         if hasattr(module, "add_fused_lm_head") and needs_its_own_forward(call):
+            took_effect()
             vars(trainer)[OWN_FORWARD] = True
             stack.enter_context(shadowed(module, "add_fused_lm_head", lambda *args, **kwargs: None))
             stack.enter_context(shadowed(module, "BaseTunerLayer", ()))  # that check guards only the fused head
@@ -65,6 +72,7 @@ def adapt_the_inputs(original: Original, trainer: Any, /, *args: Any, **kwargs: 
         original(trainer, **call)
     vars(trainer).update(ready)
     if early and (call.get("data_collator") is not None or ready):
+        took_effect()
         importlib.import_module("transformers").Trainer._set_signature_columns_if_needed(trainer)
 
 
@@ -81,14 +89,19 @@ def adapt_the_data(call: dict[str, Any], ready: dict[str, Any]) -> None:
     if "input_ids" in names:
         config.packing = config.packing and not ready
         if vars(config).get("max_seq_length") is None and config.max_length == 1024 and not config.packing:
+            took_effect()
             config.max_length = None
     elif formatter is not None:
+        took_effect()
         for_each_dataset(call, functools.partial(formatted, formatter, config.dataset_text_field))
         call["formatting_func"] = None
     elif config.dataset_text_field in names and {"prompt", "messages"} & {*names} and "completion" not in names:
+        took_effect()
         for_each_dataset(call, lambda dataset: dataset.select_columns([config.dataset_text_field]))
     if vars(config).get("max_seq_length") is None and config.max_length == 1024:
         config.max_length = min(1024, getattr(tokenizer, "model_max_length", 1024))
+        if config.max_length < 1024:
+            took_effect()
     if config.packing and call.get("data_collator") is not None and hasattr(config, "packing_strategy"):
         config.packing_strategy = "wrapped"
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from compatshim import callers, era, versions
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._fields import old_fields
 from .._removed import is_gone, last_releases
@@ -46,6 +46,8 @@ PATCH = Patch(
     needs=("transformers", "datasets"),
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     for module, trainer in zip(PATCH.also, KEYWORDS):
@@ -65,12 +67,14 @@ def take_old_keywords(name: str, original: Original, trainer: Any, /, *args: Any
             and is_gone("trl", last)
             and callers.of_keyword().admit(f"{name}({keyword}=...)", f"trl {last}")
         ):
+            took_effect()
             KEYWORDS[name][keyword].check(keyword, call[keyword], f"trl {last}")
             old[keyword] = call.pop(keyword)
     old = {keyword: value for keyword, value in old.items() if value is not None}
     config_class = getattr(sys.modules[inspect.unwrap(original).__module__], name.replace("Trainer", "Config"))
     settings = {keyword: value for keyword, value in old.items() if KEYWORDS[name][keyword] is TO_THE_CONFIG}
     if needs_a_config(name, call.get("args"), config_class, settings):
+        took_effect()
         call["args"] = as_config(call.get("args"), config_class)
     for keyword, value in settings.items():
         set_on(call["args"], keyword, value)
@@ -117,6 +121,7 @@ def set_on(config: Any, name: str, value: Any) -> None:
 def use_todays_dtype_key(settings: Any) -> None:
     """trl loads in float32 unless it finds `dtype`, and the arguments can be written as JSON only with that key."""
     if isinstance(settings, dict) and "torch_dtype" in settings and versions.holds("trl>=0.23"):
+        took_effect()
         dtype = settings.pop("torch_dtype")
         if dtype is not None:
             settings.setdefault("dtype", dtype)
@@ -125,6 +130,7 @@ def use_todays_dtype_key(settings: Any) -> None:
 def write_trainers_card(original: Original, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs.keys() <= inspect.signature(original).parameters.keys():
         return original(trainer, *args, **kwargs)
+    took_effect()
     return importlib.import_module("transformers").Trainer.create_model_card(trainer, *args, **kwargs)
 
 
