@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from compatshim.patch import Mark
+
 from ._shadow import shadowed
 
 ADVICE = "Nothing was changed on disk; restore the file, or use an earlier checkpoint."
@@ -46,13 +48,18 @@ def unreadable(path: object, error: Exception) -> RuntimeError:
 
 
 @contextlib.contextmanager
-def named(folder: Any) -> Iterator[Reads]:
+def named(folder: Any, took_effect: Mark) -> Iterator[Reads]:
     reads = Reads()
     try:
         with shadowed(torch, "load", reads):
             yield reads
     except Exception as error:
-        if error is reads.failure or isinstance(error, OSError) or error.args == ("cuda",):  # a run without a GPU
+        if error is not reads.failure and (
+            isinstance(error, OSError) or error.args == ("cuda",)
+        ):  # a run without a GPU
+            raise
+        took_effect()
+        if error is reads.failure:
             raise
         if damaged := first_damaged(folder):
             raise unreadable(damaged, error) from error

@@ -5,7 +5,11 @@ from __future__ import annotations
 import codecs
 import contextlib
 import importlib
+import re
+import zipfile
+import zlib
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,6 +43,27 @@ def numpy_allowed(also: Iterable[type] = ()) -> contextlib.AbstractContextManage
     new = entries.difference(torch.serialization.get_safe_globals())  # leaving the scope removes what it was given
     scope: contextlib.AbstractContextManager[Any] = torch.serialization.safe_globals(list(new))
     return scope
+
+
+def holds_refused_numpy(checkpoint: Any, *, allows_rng_array: bool) -> bool:
+    """Whether the library alone would refuse a file. At best it allows the RNG's array, under this NumPy's name."""
+    import numpy
+
+    allowed = {numpy.zeros(0).__reduce__()[0].__module__} if allows_rng_array else set()
+    folder = Path(checkpoint)
+    generators = [*folder.glob("rng_state*.pth"), *folder.glob("random_states_*.pkl")][:1]  # all ranks' are alike
+    others = (*folder.glob("optimizer*"), *folder.glob("scheduler*"))
+    return any(_numpy_modules(path) - allowed for path in generators) or any(map(_numpy_modules, others))
+
+
+def _numpy_modules(path: Path) -> set[str]:
+    """Those that the file names. Only its pickle is searched, which holds none of the tensors, and nothing is run."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            pickled = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
+    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error):  # the load will report it
+        return set()
+    return {name.decode() for name in re.findall(rb"c(numpy\._?core\.multiarray)\n", pickled)}
 
 
 def deepspeed_allowed() -> contextlib.AbstractContextManager[Any]:

@@ -91,8 +91,8 @@ def test_signals_reach_the_command(toy, number, status):
 def test_a_terminals_ctrl_c_is_not_sent_again(toy):
     """The command leaves the terminal's group, so any SIGINT that it gets was forwarded, and comes before SIGTERM."""
     code = (
-        "import os, signal; os.setpgid(0, 0); signal.pthread_sigmask(signal.SIG_BLOCK, [2, 15]); print('up', flush=True);"
-        "os._exit(signal.sigwait([2, 15]))"
+        "import os, signal; os.setpgid(0, 0); signal.pthread_sigmask(signal.SIG_BLOCK, [2, 15]);"
+        "print('up', flush=True); os._exit(signal.sigwait([2, 15]))"
     )
     ours, theirs = pty.openpty()
     in_a_terminal = (

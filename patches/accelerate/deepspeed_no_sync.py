@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from compatshim import versions
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Accumulate gradients under DeepSpeed 0.16 and later with an older accelerate.",
@@ -26,6 +26,8 @@ PATCH = Patch(
     harness="deepspeed",
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("Accelerator.no_sync", leave_it_to_the_engine)
@@ -34,6 +36,7 @@ def apply(edit: Editor) -> None:
 def leave_it_to_the_engine(original: Original, accelerator: Any, model: Any) -> Any:
     is_engine = hasattr(type(model), "zero_optimization_partition_gradients")
     if is_engine and (model.zero_optimization_partition_gradients() or versions.holds("accelerate<1.8")):
+        took_effect()
         return contextlib.nullcontext()
     return original(accelerator, model)
 

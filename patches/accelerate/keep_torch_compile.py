@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Accept unwrap_model(keep_torch_compile=...) before accelerate 1.3.",
@@ -18,6 +18,8 @@ PATCH = Patch(
     needs=("peft",),
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("Accelerator.unwrap_model", unwrap)
@@ -28,6 +30,7 @@ def unwrap(
 ) -> Any:
     if keep_torch_compile:
         return original(accelerator, model, *args, **kwargs)
+    took_effect()
     # Stripped first: given a compiled model, the original takes DDP out of it for good. DDP may also be outermost.
     return uncompiled(original(accelerator, uncompiled(model), *args, **kwargs))
 

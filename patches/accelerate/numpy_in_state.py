@@ -10,10 +10,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch, announcer
+from compatshim.patch import Editor, Original, Patch, announcer, marker
 from compatshim.versions import holds
 
-from .._unpickling import numpy_allowed
+from .._unpickling import holds_refused_numpy, numpy_allowed
 
 PATCH = Patch(
     summary="Restore the generators in load_state, from either NumPy.",
@@ -27,6 +27,7 @@ PATCH = Patch(
 )
 
 say = announcer(__name__)
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -36,6 +37,8 @@ def apply(edit: Editor) -> None:
 def allow_numpy(original: Original, *args: Any, **kwargs: Any) -> Any:
     if holds("accelerate<1.1"):
         say("with this torch, load_state would leave the random generators as they are; they are now restored.")
+    if holds_refused_numpy(args[0] if args else kwargs["input_dir"], allows_rng_array=holds("accelerate>=1.1")):
+        took_effect()
     with numpy_allowed():
         return original(*args, **kwargs)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Call an optimizer's train() and eval() only if it has them.",
@@ -21,6 +21,8 @@ PATCH = Patch(
     needs=("peft",),
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     for mode in ("train", "eval"):
@@ -28,7 +30,10 @@ def apply(edit: Editor) -> None:
 
 
 def forward_if_there(original: Original, wrapper: Any) -> Any:
-    return original(wrapper) if callable(getattr(wrapper.optimizer, original.__name__, None)) else None
+    if callable(getattr(wrapper.optimizer, original.__name__, None)):
+        return original(wrapper)
+    took_effect()
+    return None
 
 
 def reproduce(device: str, folder: Path) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch, announcer
+from compatshim.patch import Editor, Original, Patch, announcer, marker
 
 from .._samplers import innermost_sampler
 
@@ -24,6 +24,7 @@ PATCH = Patch(
 )
 
 say = announcer(__name__)
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -47,6 +48,7 @@ def reach_the_sampler(original: Original, loader: Any, epoch: int) -> None:
     if type(sampler).__name__ == "SeedableRandomSampler" and sampler.epoch < epoch:
         if sampler.epoch == 0:
             say("the resumed epoch keeps its own shuffle, instead of the first epoch's.")
+        took_effect()
         sampler.set_epoch(epoch)
 
 

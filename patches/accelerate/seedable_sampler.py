@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from compatshim import versions
-from compatshim.patch import Editor, Original, Patch, announcer
+from compatshim.patch import Editor, Original, Patch, announcer, marker
 
 PATCH = Patch(
     summary="Accept Accelerator(use_seedable_sampler=...) before accelerate 0.26.",
@@ -24,6 +24,7 @@ PATCH = Patch(
 )
 
 say = announcer(__name__)
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -31,6 +32,8 @@ def apply(edit: Editor) -> None:
 
 
 def accept(original: Original, *args: Any, use_seedable_sampler: bool | None = None, **kwargs: Any) -> None:
+    if use_seedable_sampler is not None:
+        took_effect()
     seedable = versions.holds("accelerate>=0.24")
     if use_seedable_sampler not in (None, seedable):
         say(

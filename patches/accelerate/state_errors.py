@@ -7,7 +7,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .. import _bad_files
 
@@ -20,15 +20,18 @@ PATCH = Patch(
     remedy="Restore the file. Delete an RNG file to go on without it.",
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("load_accelerator_state", name_the_file)
 
 
 def name_the_file(original: Original, input_dir: Any, *args: Any, **kwargs: Any) -> Any:
-    with _bad_files.named(input_dir) as reads:
+    with _bad_files.named(input_dir, took_effect) as reads:
         result = original(input_dir, *args, **kwargs)
     if reads.failure is not None:
+        took_effect()
         raise reads.failure
     return result
 

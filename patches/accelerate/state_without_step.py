@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._shadow import shadowed
 
@@ -25,6 +25,8 @@ PATCH = Patch(
     needs=("transformers", "torch<2.6"),
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("load_accelerator_state", start_a_new_accumulation)
@@ -35,6 +37,8 @@ def start_a_new_accumulation(original: Original, *args: Any, **kwargs: Any) -> A
 
     def with_a_step(path: Any, *args: Any, **kwargs: Any) -> Any:
         loaded = load(path, *args, **kwargs)
+        if Path(path).name.startswith("random_states_") and "step" not in loaded:
+            took_effect()
         return {"step": 0, **loaded} if Path(path).name.startswith("random_states_") else loaded
 
     with shadowed(torch, "load", with_a_step):

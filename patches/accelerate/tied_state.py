@@ -7,7 +7,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._shadow import shadowed
 
@@ -21,6 +21,8 @@ PATCH = Patch(
     remedy="Upgrade to accelerate 0.33 or later.",
     needs=("transformers",),
 )
+
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -41,6 +43,8 @@ def add_tied_names(model: Any, load_state_dict: Original, saved: dict[str, Any],
     tied = {
         name: by_tensor[id(tensor)] for name, tensor in own.items() if name not in saved and id(tensor) in by_tensor
     }
+    if tied:
+        took_effect()
     return load_state_dict({**saved, **tied} if tied else saved, **options)
 
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._shadow import shadowed
 
@@ -20,6 +20,8 @@ PATCH = Patch(
     remedy="Upgrade to accelerate 1.13, or compile in place with module.compile().",
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("extract_model_from_parallel", unwrap_as_uncompiled)
@@ -28,7 +30,10 @@ def apply(edit: Editor) -> None:
 def unwrap_as_uncompiled(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
     if "_orig_mod" in vars(model) or "_orig_mod" in getattr(model, "_modules", ()):
         return original(model, *args, **kwargs)
-    with shadowed(sys.modules["accelerate.utils.other"], "has_compiled_regions", lambda module: False):
+    other = sys.modules["accelerate.utils.other"]
+    if other.has_compiled_regions(model):
+        took_effect()
+    with shadowed(other, "has_compiled_regions", lambda module: False):
         return original(model, *args, **kwargs)
 
 

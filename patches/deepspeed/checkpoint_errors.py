@@ -7,7 +7,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .. import _bad_files
 from . import _shards
@@ -24,6 +24,8 @@ PATCH = Patch(
     harness="deepspeed",
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("DeepSpeedEngine.load_checkpoint", name_the_cause)
@@ -34,12 +36,13 @@ def name_the_cause(original: Original, engine: Any, *args: Any, **kwargs: Any) -
 
     arguments = _shards.bound(original, engine, *args, **kwargs).arguments
     try:
-        with _bad_files.named(arguments["load_dir"]):
+        with _bad_files.named(arguments["load_dir"], took_effect):
             return original(engine, *args, **kwargs)
     except (ZeRORuntimeException, AssertionError) as error:
         found = _shards.mismatch(engine, arguments)
         if found is None:
             raise
+        took_effect()
         raise ZeRORuntimeException(way_out(found)) from error
 
 

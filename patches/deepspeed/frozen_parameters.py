@@ -9,7 +9,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, NotNeeded, Original, Patch
+from compatshim.patch import Editor, NotNeeded, Original, Patch, marker
 
 PATCH = Patch(
     summary="Save an adapter under ZeRO-3 with transformers 5 and a DeepSpeed older than 0.13.5.",
@@ -25,6 +25,8 @@ PATCH = Patch(
     harness="deepspeed",
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     gather = edit.module.DeepSpeedEngine._zero3_consolidated_16bit_state_dict
@@ -34,6 +36,8 @@ def apply(edit: Editor) -> None:
 
 
 def leave_out_the_frozen(original: Original, engine: Any, exclude_frozen_parameters: bool = False) -> Any:
+    if exclude_frozen_parameters:
+        took_effect()
     state = original(engine)  # None on every rank but the first
     if state is not None and exclude_frozen_parameters:
         for name, parameter in engine.module.named_parameters(remove_duplicate=False):

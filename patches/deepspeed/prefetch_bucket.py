@@ -8,7 +8,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary='Start ZeRO-3 with an "auto" stage3_prefetch_bucket_size.',
@@ -23,6 +23,8 @@ PATCH = Patch(
     harness="deepspeed",
 )
 
+took_effect = marker(__name__)
+
 SIZE = "stage3_prefetch_bucket_size"
 
 
@@ -33,6 +35,8 @@ def apply(edit: Editor) -> None:
 def round_down(original: Original, param_dict: dict[str, Any]) -> Any:
     zero = param_dict.get("zero_optimization")
     if isinstance(zero, dict) and isinstance(zero.get(SIZE), float) and zero[SIZE] >= 1:
+        if zero[SIZE] % 1:
+            took_effect()
         param_dict = {**param_dict, "zero_optimization": {**zero, SIZE: int(zero[SIZE])}}
     return original(param_dict)
 

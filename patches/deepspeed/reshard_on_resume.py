@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from compatshim.patch import Editor, Original, Patch, announcer
+from compatshim.patch import Editor, Original, Patch, announcer, marker
 from compatshim.versions import holds
 
 from .. import _bad_files, _ranks
@@ -43,6 +43,7 @@ ADAM_STATE = {"exp_avg", "exp_avg_sq"}
 TAG = "universal"
 
 say = announcer(__name__)
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -99,7 +100,7 @@ def restricted() -> contextlib.AbstractContextManager[Any]:
 
 
 def read(path: Path) -> Any:
-    with restricted(), _bad_files.named(path.parent):
+    with restricted(), _bad_files.named(path.parent, took_effect):
         return torch.load(path, map_location="cpu", mmap=True)
 
 

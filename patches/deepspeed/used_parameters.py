@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Patch
+from compatshim.patch import Editor, Patch, marker
 
 PATCH = Patch(
     summary="Train under ZeRO with DeepSpeed 0.18.3 and later before torch 2.3.",
@@ -20,6 +20,8 @@ PATCH = Patch(
     harness="deepspeed",
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.add("_get_grad_fn_or_grad_acc", node_of)  # DeepSpeed probes for it, so it can't be lent
@@ -27,6 +29,7 @@ def apply(edit: Editor) -> None:
 
 def node_of(tensor: Any) -> Any:
     """The autograd node that receives the tensor's gradient. A leaf's is found behind any view of it."""
+    took_effect()
     if tensor.grad_fn is not None or not tensor.requires_grad:
         return tensor.grad_fn
     ((accumulator, _),) = tensor.expand_as(tensor).grad_fn.next_functions

@@ -8,7 +8,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._unpickling import deepspeed_allowed
 
@@ -25,14 +25,18 @@ PATCH = Patch(
     harness="deepspeed",
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("DeepSpeedEngine.load_checkpoint", allow_records)
 
 
-def allow_records(original: Original, *args: Any, **kwargs: Any) -> Any:
+def allow_records(original: Original, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    if engine.zero_optimization():
+        took_effect()
     with deepspeed_allowed():
-        return original(*args, **kwargs)
+        return original(engine, *args, **kwargs)
 
 
 def reproduce(device: str, folder: Path) -> None:

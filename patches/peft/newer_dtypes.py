@@ -8,7 +8,9 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from compatshim.patch import Editor, Patch
+from compatshim.patch import Editor, Patch, marker
+
+from .._noticed import noticed
 
 PATCH = Patch(
     summary="Build an adapter with peft 0.19.0 before torch 2.7.",
@@ -21,9 +23,12 @@ PATCH = Patch(
     needs=("transformers",),
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
-    edit.replace("UPCAST_DTYPES", tuple(n for n in edit.module.UPCAST_DTYPES if hasattr(sys.modules["torch"], n)))
+    present = (name for name in edit.module.UPCAST_DTYPES if hasattr(sys.modules["torch"], name))
+    edit.replace("UPCAST_DTYPES", noticed(present, took_effect))
 
 
 def reproduce(device: str, folder: Path) -> None:

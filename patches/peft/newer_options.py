@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from compatshim import versions
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Load an adapter from a later peft, unless it uses an option that this one lacks.",
@@ -25,6 +25,8 @@ PATCH = Patch(
     remedy="Upgrade peft to the release that saved the adapter.",
     needs=("transformers",),
 )
+
+took_effect = marker(__name__)
 
 ADDED_IN = {
     "0.6": "rank_pattern alpha_pattern",
@@ -58,9 +60,11 @@ def read_known_options(original: Original, cls: Any, path_json_file: str, **kwar
         if not isinstance(options, dict):
             raise ValueError("it holds no table of options")
     except (ValueError, TypeError) as error:
+        took_effect()
         raise ValueError(f"compatshim: {path_json_file} is not an adapter's config: {error}") from error
     config_class = PEFT_TYPE_TO_CONFIG_MAPPING.get(str(options.get("peft_type")))
     if config_class is None and options.get("peft_type"):
+        took_effect()
         raise ValueError(refusal(path_json_file, ["peft_type"], options))
     if config_class is None:
         return options
@@ -68,6 +72,8 @@ def read_known_options(original: Original, cls: Any, path_json_file: str, **kwar
     if dataclasses.is_dataclass(cls):
         known |= {field.name for field in dataclasses.fields(cls)}
     switched_on = [name for name, value in options.items() if name not in known and not is_off(name, value)]
+    if switched_on or (options.keys() - known and versions.holds("peft<0.14")):
+        took_effect()
     if switched_on:
         raise ValueError(refusal(path_json_file, switched_on, options))
     return {name: value for name, value in options.items() if name in known}

@@ -8,7 +8,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Load or resume an adapter on several ranks with peft 0.19.",
@@ -22,6 +22,8 @@ PATCH = Patch(
     ranks=2,
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("_maybe_shard_state_dict_for_tp", only_if_sharded)
@@ -30,6 +32,8 @@ def apply(edit: Editor) -> None:
 def only_if_sharded(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
     if any(getattr(module, "_hf_device_mesh", None) is not None for module in model.modules()):
         original(model, *args, **kwargs)
+    else:
+        took_effect()
 
 
 def reproduce(device: str, folder: Path) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
+from compatshim.editor import MISSING
 from compatshim.patch import Editor, Patch
 
 PATCH = Patch(
@@ -22,7 +23,14 @@ PATCH = Patch(
 
 
 def apply(edit: Editor) -> None:
-    edit.add("is_compiling", sys.modules["torch._utils"].is_compiling)  # the very function that the tracer knows
+    def add_when_asked(module: str, name: str) -> object:
+        """It is the very function that the tracer knows, so its first look-up is all that can be noticed."""
+        if name != "is_compiling":
+            return MISSING
+        edit.add(name, sys.modules["torch._utils"].is_compiling)
+        return getattr(edit.module, name)
+
+    edit.fall_back(add_when_asked)
 
 
 def reproduce(device: str, folder: Path) -> None:

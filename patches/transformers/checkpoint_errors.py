@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .. import _bad_files
 
@@ -20,6 +20,8 @@ PATCH = Patch(
     remedy="Restore the file, or use an earlier checkpoint.",
     needs=("accelerate",),
 )
+
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -37,7 +39,7 @@ def name_the_file(original: Original, trainer: Any, *args: Any, **kwargs: Any) -
     checkpoint = args[0] if args else kwargs.get("checkpoint", kwargs.get("resume_from_checkpoint"))
     if checkpoint is None:
         return original(trainer, *args, **kwargs)
-    with _bad_files.named(checkpoint):
+    with _bad_files.named(checkpoint, took_effect):
         return original(trainer, *args, **kwargs)
 
 
@@ -47,6 +49,7 @@ def name_the_state_file(original: Original, cls: Any, json_path: str) -> Any:
         if not isinstance(saved, dict) or not isinstance(saved.get("global_step"), int):
             raise ValueError("it has no global_step, so it is not a Trainer's state")
     except ValueError as error:
+        took_effect()
         raise _bad_files.unreadable(json_path, error) from error
     return original(cls, json_path)
 
@@ -57,6 +60,7 @@ def name_weights(original: Original, cls: Any, *args: Any, **kwargs: Any) -> Any
     except Exception as error:
         folder = args[0] if args else kwargs.get("pretrained_model_name_or_path")
         if type(error).__name__ == "SafetensorError" and folder and (damaged := _bad_files.first_damaged(folder)):
+            took_effect()
             raise _bad_files.unreadable(damaged, error) from error
         raise
 

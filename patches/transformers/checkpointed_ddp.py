@@ -9,7 +9,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from . import _checkpointing
 
@@ -25,6 +25,8 @@ PATCH = Patch(
     ranks=2,
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("Trainer._wrap_model", reconcile)
@@ -37,6 +39,8 @@ def reconcile(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> An
     if under_ddp and getattr(handler, "find_unused_parameters", False) and _checkpointing.is_reentrant(trainer.model):
         chosen = _checkpointing.mode_was_chosen(getattr(arguments, "gradient_checkpointing_kwargs", None))
         still_reentrant = chosen or not _checkpointing.leave_reentrant_mode(trainer.model)
+        if not still_reentrant or arguments.ddp_find_unused_parameters is None:
+            took_effect()
         if still_reentrant and arguments.ddp_find_unused_parameters is None:
             handler.find_unused_parameters = False
     return model

@@ -8,7 +8,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._shadow import shadowed
 
@@ -25,6 +25,8 @@ PATCH = Patch(
     harness="deepspeed",
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("deepspeed_load_checkpoint", keep_the_frozen)
@@ -38,6 +40,8 @@ def keep_the_frozen(original: Original, deepspeed_engine: Any, *args: Any, **kwa
 
     def load_with_the_frozen(state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         frozen = {name: p.data for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
+        if frozen.keys() - state_dict.keys():
+            took_effect()
         return load({**frozen, **state_dict}, *args, **kwargs)
 
     with shadowed(model, "load_state_dict", load_with_the_frozen):

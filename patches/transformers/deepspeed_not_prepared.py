@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Start DeepSpeed when Trainer makes the schedule itself.",
@@ -20,6 +20,8 @@ PATCH = Patch(
     harness="deepspeed",
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("Trainer._wrap_model", start_the_engine)
@@ -29,6 +31,7 @@ def start_the_engine(original: Original, trainer: Any, model: Any, training: boo
     model = original(trainer, model, training, **kwargs)
     from_config = type(trainer.lr_scheduler).__name__ == "DummyScheduler"
     if training and trainer.is_deepspeed_enabled and model is trainer.model and not from_config:
+        took_effect()
         model, trainer.optimizer = trainer.accelerator.prepare(model.train(), trainer.optimizer)
     return model
 

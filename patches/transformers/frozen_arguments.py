@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from compatshim import callers
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Let trl fill in its configs on transformers 4.32.",
@@ -19,6 +19,8 @@ PATCH = Patch(
     needs=("accelerate", "peft", "trl>=0.9"),
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("TrainingArguments.__setattr__", let_trl_assign)
@@ -26,6 +28,8 @@ def apply(edit: Editor) -> None:
 
 def let_trl_assign(original: Original, arguments: Any, name: str, value: object) -> None:
     assign = object.__setattr__ if callers.package() == "trl" else original
+    if assign is not original and vars(arguments).get("_frozen"):
+        took_effect()
     assign(arguments, name, value)
 
 

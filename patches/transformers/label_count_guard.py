@@ -43,6 +43,7 @@ def look_once(trainer: Any, batch: Any) -> Any:
                 f"Trainer counts each row's first label, which is never predicted, so a loss that is divided by that "
                 f"count is {share:.1%} too small. COMPATSHIM_ENABLE=transformers.shifted_label_count corrects it.",
                 topic="share",
+                advice=True,
             )
     return batch
 

@@ -10,9 +10,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
+from compatshim.versions import holds
 
-from .._unpickling import numpy_allowed
+from .._unpickling import holds_refused_numpy, numpy_allowed
 
 PATCH = Patch(
     summary="Resume Trainer checkpoints that hold NumPy numbers, from either NumPy.",
@@ -25,15 +26,20 @@ PATCH = Patch(
     needs=("accelerate",),
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("Trainer._load_rng_state", allow_numpy)
     edit.wrap("Trainer._load_optimizer_and_scheduler", allow_numpy)
 
 
-def allow_numpy(original: Original, *args: Any, **kwargs: Any) -> Any:
+def allow_numpy(original: Original, trainer: Any, checkpoint: str | None) -> Any:
+    allows_rng_array = holds("transformers>=4.47") and holds("torch>=2.6")
+    if checkpoint is not None and holds_refused_numpy(checkpoint, allows_rng_array=allows_rng_array):
+        took_effect()
     with numpy_allowed():
-        return original(*args, **kwargs)
+        return original(trainer, checkpoint)
 
 
 def reproduce(device: str, folder: Path) -> None:

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from compatshim.patch import Editor, NotNeeded, Patch
+from compatshim.patch import Editor, NotNeeded, Patch, marker
+
+from .._noticed import noticed
 
 PATCH = Patch(
     summary="Build a model with transformers 4.52 on torch 2.3 and 2.4.",
@@ -20,6 +22,8 @@ PATCH = Patch(
     needs=("accelerate", "peft"),
 )
 
+took_effect = marker(__name__)
+
 SHARDED = ("colwise", "rowwise", "colwise_rep", "rowwise_rep", "gather", "replicate", "sequence_parallel")
 LOCAL = ("local", "local_colwise", "local_rowwise", "local_packed_rowwise")
 
@@ -27,7 +31,7 @@ LOCAL = ("local", "local_colwise", "local_rowwise", "local_packed_rowwise")
 def apply(edit: Editor) -> None:
     if edit.has("ALL_PARALLEL_STYLES"):
         raise NotNeeded("the table of styles is there")
-    edit.replace("ALL_PARALLEL_STYLES", SHARDED + LOCAL)
+    edit.replace("ALL_PARALLEL_STYLES", noticed(SHARDED + LOCAL, took_effect))
 
 
 def reproduce(device: str, folder: Path) -> None:

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._shadow import shadowed
 
@@ -25,6 +25,8 @@ PATCH = Patch(
     needs=("accelerate", "peft"),
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("Trainer._save_rng_state", save_plain_values)
@@ -34,6 +36,7 @@ def save_plain_values(original: Original, *args: Any, **kwargs: Any) -> None:
     random = sys.modules["numpy"].random
     state = random.get_state()
     if isinstance(state, tuple):  # any generator but the default one gives a dict
+        took_effect()
         state = (state[0], state[1].tolist(), *state[2:])
     with shadowed(random, "get_state", lambda: state):
         original(*args, **kwargs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from compatshim.patch import Editor, Patch
+from compatshim.patch import Editor, Patch, marker
 
 from .._lending import Loans
 
@@ -21,9 +21,12 @@ PATCH = Patch(
     needs=("accelerate",),
 )
 
+took_effect = marker(__name__)
+
 
 class LikeThePrivateClass(type):
     def __instancecheck__(cls, value: object) -> bool:
+        took_effect()
         home = sys.modules.get("torch.distributed._tensor")  # nothing is an instance before this is imported
         return isinstance(value, getattr(home, "DTensor", ()))
 

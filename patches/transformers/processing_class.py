@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Accept Trainer(processing_class=...) before transformers 4.46.",
@@ -18,6 +18,8 @@ PATCH = Patch(
     needs=("accelerate", "peft"),
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("Trainer.__init__", pass_as_tokenizer)
@@ -26,6 +28,8 @@ def apply(edit: Editor) -> None:
 
 def pass_as_tokenizer(original: Original, *args: Any, processing_class: Any = None, **kwargs: Any) -> None:
     renamed = {} if processing_class is None else {"tokenizer": processing_class}
+    if renamed:
+        took_effect()
     original(*args, **kwargs, **renamed)
 
 

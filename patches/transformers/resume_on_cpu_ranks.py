@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._shadow import shadowed
 
@@ -22,6 +22,8 @@ PATCH = Patch(
     ranks=2,
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("Trainer._load_optimizer_and_scheduler", map_to_plain_cpu)
@@ -32,6 +34,8 @@ def map_to_plain_cpu(original: Original, *args: Any, **kwargs: Any) -> Any:
 
     def without_index(*args: Any, **options: Any) -> Any:
         if getattr(options.get("map_location"), "type", None) == "cpu":
+            if options["map_location"].index is not None:
+                took_effect()
             options["map_location"] = "cpu"
         return load(*args, **options)
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from compatshim.patch import Editor, Original, Patch, announcer
+from compatshim.patch import Editor, Original, Patch, announcer, marker
 from compatshim.versions import holds
 
 from .._bad_files import unreadable
@@ -37,6 +37,7 @@ PATCH = Patch(
 ORDERED_BY_EPOCH = ("SeedableRandomSampler", "SequentialSampler", "DistributedSampler", "_InfiniteConstantSampler")
 
 say = announcer(__name__)
+took_effect = marker(__name__)
 
 
 @dataclass
@@ -77,6 +78,8 @@ def pass_the_epoch_on(shuffle: Shuffle, loader: Any, state: Any) -> None:
     """accelerate 0.24 and 0.25 shuffle by the epoch, which these Trainers never tell them."""
     shuffle.epoch = int(state.epoch) if shuffle.epoch is None else shuffle.epoch + 1
     if hasattr(loader, "set_epoch"):
+        if shuffle.epoch:
+            took_effect()
         loader.set_epoch(shuffle.epoch)
 
 
@@ -119,7 +122,10 @@ def restore(path: Path, sampler: Any, state: Any) -> bool:
 
     if not path.is_file():
         if (state.epoch or 0) > 1 and state.epoch % 1:
-            say(f"{path.parent} doesn't hold this epoch's shuffle, so the rest of it may repeat or skip rows.")
+            say(
+                f"{path.parent} doesn't hold this epoch's shuffle, so the rest of it may repeat or skip rows.",
+                advice=True,
+            )
         return False
     try:
         saved = json.loads(path.read_text(encoding="utf-8-sig"))

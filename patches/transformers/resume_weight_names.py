@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch, announcer
+from compatshim.patch import Editor, Original, Patch, announcer, marker
 
 from .._bad_files import weights_in
 from .._shadow import shadowed
@@ -30,6 +30,7 @@ PATCH = Patch(
 )
 
 say = announcer(__name__)
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -68,6 +69,7 @@ def load_all(trainer: Any, folder: str, load: Original) -> Any:
         missing = [key for key in result.missing_keys if id(loader.own.get(key)) not in present]
         lost = [key for key in missing if getattr(loader.own.get(key), "requires_grad", False)]
         if lost and unplaced:
+            took_effect()
             raise RuntimeError(
                 f"compatshim: {weights_in(folder)} is not of this model: it lacks {len(lost)} trainable weights, "
                 f"such as {uncompiled(lost[0])}, and holds {len(unplaced)} others, such as {unplaced[0]}."

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 from .._shadow import shadowed
 
@@ -27,6 +27,8 @@ PATCH = Patch(
     cost="A tied weight is copied to the CPU while it is saved, and is in the file twice.",
     needs=("accelerate", "transformers>=4.35"),
 )
+
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -48,6 +50,7 @@ def apart(tensors: dict[str, Any]) -> dict[str, Any]:
         if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
             storage = (tensor.device, tensor.untyped_storage().data_ptr())
             if storage in seen or not tensor.is_contiguous():
+                took_effect()
                 tensor = tensor.detach().to("cpu", copy=True).contiguous()
             seen.add(storage)
         separate[name] = tensor

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Save tensors and NumPy values in Trainer's logs as numbers and lists.",
@@ -26,6 +26,8 @@ PATCH = Patch(
     remedy="Log float(value), or value.tolist().",
     needs=("torch",),
 )
+
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -45,6 +47,8 @@ def plain(value: Any) -> Any:
     """Anything else is left for `json` to refuse: as a string, it would come back as something that it wasn't."""
     if value is None or isinstance(value, (str, int, float)):
         return value
+    if not isinstance(value, (dict, list, tuple)):
+        took_effect()
     if isinstance(value, Mapping):
         return {plain(key) if hasattr(key, "item") else key: plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple, set, frozenset, range)):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Train DPO, KTO, CPO, ORPO and BCO with a trl older than 0.12 on transformers 4.46 and later.",
@@ -30,6 +30,8 @@ PATCH = Patch(
     needs=("accelerate", "peft"),
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     for module in PATCH.also:
@@ -40,6 +42,7 @@ def apply(edit: Editor) -> None:
 def tell_apart(class_name: str, edit: Editor) -> None:
     def route(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], Iterator):
+            took_effect()
             return super(getattr(edit.module, class_name), trainer).get_batch_samples(*args, **kwargs)
         return original(trainer, *args, **kwargs)
 

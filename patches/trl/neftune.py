@@ -9,7 +9,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Train with SFTConfig before transformers 4.35.",
@@ -22,6 +22,8 @@ PATCH = Patch(
     needs=("accelerate", "peft"),
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("SFTTrainer.__init__", use_trls_neftune)
@@ -30,6 +32,7 @@ def apply(edit: Editor) -> None:
 def use_trls_neftune(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
     original(trainer, *args, **kwargs)
     if trainer._trainer_supports_neftune:
+        took_effect()
         trainer._trainer_supports_neftune = False
         trainer.neftune_noise_alpha = trainer.args.neftune_noise_alpha
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Let trl see which optional packages are missing, on transformers 5.3 and later.",
@@ -21,12 +21,16 @@ PATCH = Patch(
     needs=("accelerate", "peft"),
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.wrap("_is_package_available", answer_as_asked)
     for name, value in list(vars(edit.module).items()):
         if name.endswith("_available") and isinstance(value, tuple):
             edit.replace(name, value[0])
+            if not value[0]:
+                took_effect()
 
 
 def answer_as_asked(original: Original, pkg_name: str, return_version: bool = False) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Patch
+from compatshim.patch import Editor, Patch, marker
 
 PATCH = Patch(
     summary="Build trl's preference and online trainers on transformers 5.1 and later.",
@@ -18,6 +18,8 @@ PATCH = Patch(
     needs=("accelerate", "peft"),
 )
 
+took_effect = marker(__name__)
+
 
 def apply(edit: Editor) -> None:
     edit.add("PreTrainedModel.warnings_issued", OwnDict())
@@ -27,6 +29,8 @@ class OwnDict:
     """Gives each model a plain dict on first use."""
 
     def __get__(self, model: Any, owner: type | None = None) -> Any:
+        if model is not None:
+            took_effect()
         return self if model is None else vars(model).setdefault("warnings_issued", {})
 
 
