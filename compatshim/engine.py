@@ -178,6 +178,11 @@ def status() -> dict[str, Any]:
         "problems": {
             library: installed.problem for library, installed in found.items() if installed and installed.problem
         },
+        "newer_than_tested": {
+            library: newest
+            for library, newest in versions.NEWEST_TESTED.items()
+            if versions.holds(f"{library}>{newest}")
+        },
         "written_for": dict(registry.settings.written_for),
         "conflicts": [conflict.message() for conflict in conflicts.present()],
         "patches": [registry.describe(entry) for entry in registry.entries],

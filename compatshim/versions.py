@@ -18,6 +18,14 @@ VERSION_MODULES = ("version.py", "__init__.py", "git_version_info_installed.py")
 CHECKOUT_FILES = ("VERSION", "version.txt")  # trl's and DeepSpeed's, beside the package
 ASSIGNMENT = re.compile(r"""^(?:__version__|version)\s*(?::\s*str\s*)?=\s*["']([^"'\n]*)["']""", re.MULTILINE)
 METADATA_FIELD = re.compile(r"^Version: *(\S+)", re.MULTILINE)
+NEWEST_TESTED = {
+    "torch": "2.13.0",
+    "transformers": "5.27.1",
+    "accelerate": "1.16.0",
+    "trl": "1.20.0",
+    "peft": "0.22.0",
+    "deepspeed": "0.20.3",
+}
 MOST_CERTAIN_FIRST = ("not installed", "not needed", "unknown version")
 
 
@@ -41,6 +49,7 @@ def find(library: str) -> Installed | None:
     return None if origin is None else _read(library, Path(origin))
 
 
+@functools.cache
 def satisfies(version: str, specifier: str) -> bool:
     """Vendor builds and pre-releases, such as 2.5.0a0+nv24.08 and 4.47.0.dev0, count as their release."""
     return Version(version).base_version in SpecifierSet(specifier)

@@ -4,8 +4,8 @@ import re
 import pytest
 from conftest import ROOT
 
-from compatshim import catalog
-from tools import matrix, patch_table
+from compatshim import catalog, versions
+from tools import matrix, patch_table, stacks
 
 DATA = json.loads(patch_table.DATA.read_text())
 
@@ -31,3 +31,7 @@ def test_the_matrix_fails_on_a_bad_verdict_and_on_an_unproven_patch():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_newest_tested_versions_are_the_newest_stacks():
+    assert {f"{name}=={version}" for name, version in versions.NEWEST_TESTED.items()} <= set(stacks.pins_of("2026"))

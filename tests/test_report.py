@@ -39,3 +39,9 @@ def test_json_gives_the_reason(toy):
 def test_a_usage_error_is_one_line(empty, arguments):
     done = empty.cli(*arguments, check=False)
     assert done.returncode == 2 and one_line(done.stderr).startswith("compatshim: ")
+
+
+def test_it_flags_a_version_that_is_newer_than_any_tested(toy):
+    toy.library(version="99.0")
+    assert list(json.loads(toy.cli("report", "--json").stdout)["newer_than_tested"]) == ["peft"]
+    assert "99.0, newer than any tested" in toy.cli("report").stdout

@@ -32,11 +32,17 @@ def render(status: dict[str, Any]) -> str:
         (name, version or (f"unknown: {status['problems'][name]}" if name in status["problems"] else "not installed"))
         for name, version in status["libraries"].items()
     ]
+    newer = status["newer_than_tested"]
+    libraries = [
+        (name, f"{text}, newer than any tested ({newer[name]})" if name in newer else text) for name, text in libraries
+    ]
+    declared = ", ".join(f"{name} {version}" for name, version in status["written_for"].items())
     patches = [(patch["id"], patch["state"], _detail(patch)) for patch in status["patches"]]
     applying = sum(patch["state"] in APPLYING for patch in status["patches"])
     return "\n\n".join(
         [
             table([("LIBRARY", "VERSION"), *libraries]),
+            *([f"The script is declared as written for {declared}."] if declared else []),
             table([("PATCH", "STATE", "WHAT OR WHY"), *patches]),
             *(_wrapped(conflict) for conflict in status["conflicts"]),
             f"{applying} of {len(patches)} patches apply here."

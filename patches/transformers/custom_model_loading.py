@@ -28,7 +28,7 @@ PATCH = Patch(
     kind="silent",
     when=("transformers>=5.0",),
     module="transformers.modeling_utils",
-    symptom="after loading",
+    symptom=("after loading", "expected device meta"),
     remedy="Fill the buffers in _init_weights, with the functions of transformers.initialization.",
     cost="Buffers, and parameters of up to 65,536 values, are built on the CPU once.",
 )
@@ -113,7 +113,8 @@ def keep_what_the_constructor_made(original: Original, model: Any, missing: Any,
             ):
                 now.copy_(tensor)
                 kept.append(name)
-    if kept and not all(type(owner_of(model, name)).__module__.startswith("transformers.") for name in kept):
+    kept = [name for name in kept if own_classes(type(owner_of(model, name)))]  # _init_weights knows the libraries'
+    if kept:
         say(f"{type(model).__name__} keeps what its constructor made, such as {kept[-1]}.", topic="kept")
 
 
