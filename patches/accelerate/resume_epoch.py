@@ -1,7 +1,7 @@
 """A loader's epoch doesn't reach the seeded sampler that shuffles by it, so a resumed run repeats the first shuffle.
 
-Before 1.15 `skip_first_batches` builds a loader that starts at epoch 0. On every release `set_epoch` looks through only
-so many layers, and sharding and skipping each add one. Rows are repeated and others left out.
+`skip_first_batches` builds a loader that starts at epoch 0, and before 1.7 `set_epoch` doesn't look below the layer
+that skips. Rows are repeated and others left out.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ from .._samplers import innermost_sampler
 PATCH = Patch(
     summary="Keep the epoch's shuffle when a run resumes, on any number of ranks.",
     kind="silent",
-    when=("accelerate>=0.24",),
+    when=("accelerate>=0.24,<1.15",),
     module="accelerate.data_loader",
     symptom="resumed on rows",
-    remedy="Call set_epoch on the sampler itself, and resume at the start of an epoch.",
+    remedy="Upgrade to accelerate 1.15 or later.",
     needs=("accelerate>=0.28",),
 )
 
