@@ -39,9 +39,12 @@ def compiling() -> bool:
     """Logging inside a traced function fails torch.compile(fullgraph=True)."""
     if "torch._dynamo" not in sys.modules:
         return False
-    is_compiling = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", None)
-    is_compiling = is_compiling or getattr(sys.modules["torch._dynamo"], "is_compiling", None)
-    return is_compiling is not None and bool(is_compiling())
+    try:  # by the version, because torch 2.1 can't trace a probe of a module
+        if sys.modules["torch.version"].__version__[:4] in ("1.13", "2.0.", "2.1.", "2.2."):
+            return bool(sys.modules["torch._dynamo"].is_compiling())
+        return bool(sys.modules["torch.compiler"].is_dynamo_compiling())
+    except (AttributeError, KeyError):  # it is still being imported
+        return False
 
 
 def _rank() -> int:

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
+from compatshim import effects
 from compatshim.editor import MISSING, Editor, Journal
-from compatshim.effects import announcer
 from compatshim.patches._fields import OldField, accept_old_fields, no_effect
 from compatshim.patches._options import accept_old_options
 
@@ -39,7 +39,7 @@ def editor():
 
 
 def test_compile_runs_a_patch_that_speaks_in_one_graph(editor):
-    say = announcer("peft.toy")
+    say = effects.announcer("peft.toy")
 
     def speak(original, *args):
         say("said while tracing")
@@ -47,6 +47,16 @@ def test_compile_runs_a_patch_that_speaks_in_one_graph(editor):
 
     editor().wrap("Layer.forward", speak)
     assert torch.compile(Layer(1, 1), backend="eager", fullgraph=True)(torch.ones(1)).item() == 20
+
+
+def test_a_mark_neither_breaks_a_graph_nor_has_it_compiled_again(editor, monkeypatch):
+    monkeypatch.setattr(effects, "marked", set())
+    took_effect, graphs = effects.marker("peft.toy"), []
+    editor().wrap("Layer.forward", lambda original, *args: took_effect() or times_ten(original, *args))
+    layer = Layer(1, 1)
+    compiled = torch.compile(layer, backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)
+    assert [model(torch.ones(1)).item() for model in (compiled, layer, compiled)] == [20] * 3
+    assert (len(graphs), effects.marked) == (1, {"peft.toy"})
 
 
 def test_many_wrappers_do_not_share_one_recompile_limit(editor):
