@@ -1,4 +1,4 @@
-"""Pairs of releases that no honest patch can make work, and the line that cures each."""
+"""Pairs of releases that no patch makes work, and the line that cures each."""
 
 from __future__ import annotations
 
@@ -42,10 +42,16 @@ CONFLICTS = (
         "torch>=2.6",
     ),
     Conflict(
-        "deepspeed>=0.19.6,<0.19.9",
+        "deepspeed>=0.19.6,<0.19.8",
         "torch<2.4",
         "DeepSpeed's import looks up operators that this torch can't register",
-        "deepspeed>=0.19.9",
+        "deepspeed>=0.19.8",
+    ),
+    Conflict(
+        "deepspeed<0.18.6",
+        "torch>=2.16",
+        "DeepSpeed's import calls torch.jit.script, which this torch has dropped",
+        "deepspeed>=0.18.6",
     ),
 )
 

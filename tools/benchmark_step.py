@@ -1,4 +1,4 @@
-"""Run by tools.benchmark: trains a tiny Llama. With "time", it alternates compatshim off and on, and prints the ratios."""
+"""Run by tools.benchmark: trains a tiny Llama. With "time", it prints ratios of steps with compatshim to without."""
 
 from __future__ import annotations
 

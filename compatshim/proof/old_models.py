@@ -142,13 +142,6 @@ class CacheClassModel(TupleCacheModel):
         assert past_key_values.get_max_length() is None and cache_position[0] == past_key_values.seen_tokens
         return super().prepare_inputs_for_generation(input_ids, past_key_values, attention_mask, **kwargs)
 
-    @staticmethod
-    def _reorder_cache(past: Any, beams: torch.Tensor) -> Any:
-        for states in (past.key_cache, past.value_cache):
-            for layer in range(len(states)):
-                states[layer] = states[layer][beams]
-        return past
-
 
 def with_tuple_cache(**config: Any) -> Any:
     torch.manual_seed(0)

@@ -131,6 +131,9 @@ def reproduce(device: str, folder: Path) -> None:
     model, rows = models.llama().to(device), models.tokens(2).to(device)
     cache = model(rows[:, :6], use_cache=True).past_key_values
     assert cache.seen_tokens == cache.get_usable_length(1) == cache.key_cache[1].shape[2] == cache[0][1].shape[2] == 6
+    cache.value_cache[0] = doubled = cache.value_cache[0] * 2
+    assert cache[0][1] is doubled
+    cache.value_cache[0] = doubled / 2
     cache.crop(5)
     again = DynamicCache.from_legacy_cache(tuple((keys, values) for keys, values in cache))
     assert again.get_max_length() is None and len(again.to_legacy_cache()) == 2

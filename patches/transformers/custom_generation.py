@@ -15,7 +15,7 @@ import torch
 
 from compatshim.patch import Editor, Original, Patch, marker
 
-from ._model_code import own_classes, own_method, takes, takes_any_keyword
+from ._model_code import namespace, own_classes, own_method, takes, takes_any_keyword
 
 PATCH = Patch(
     summary="Generate with model code for transformers 4, whichever cache it uses.",
@@ -44,7 +44,13 @@ def apply(edit: Editor) -> None:
                 took_effect()
                 defining.__bases__ = (*defining.__bases__, mixin)
 
+    def adapt_the_beam_search(cls: type) -> None:
+        if own_method(cls, "_reorder_cache") is not None and (has_an_old_override(cls) or has_an_old_forward(cls)):
+            defining = next(own for own in own_classes(cls) if "_reorder_cache" in vars(own))
+            edit.wrap_in(defining, "_reorder_cache", reorder_only_tuples)
+
     edit.before_construction("PreTrainedModel", adapt)
+    edit.before_construction("PreTrainedModel", adapt_the_beam_search)
     edit.also(PATCH.also[0], restore_the_protocol)
 
 
@@ -56,7 +62,10 @@ def restore_the_protocol(edit: Editor) -> None:
 
 def has_an_old_override(cls: type) -> bool:
     method = own_method(cls, PREPARE)
-    if not inspect.isfunction(method) or any(takes(method, new) for new in ("cache", *NEW_ARGUMENTS[:2])):
+    if not inspect.isfunction(method):
+        return False
+    literals = inspect.unwrap(method).__code__.co_consts
+    if any(takes(method, new) or new in literals for new in ("cache", *NEW_ARGUMENTS[:2])):
         return False
     return takes(method, OLD_NAME) or not calls_its_parent(method)
 
@@ -65,8 +74,24 @@ def calls_its_parent(method: Any) -> bool:
     return "super" in inspect.unwrap(method).__code__.co_names
 
 
-def has_an_old_forward(model: Any) -> bool:
-    forward = own_method(type(model), "forward")
+def knows_only_tuples(cls: type) -> bool:
+    if any(base.__module__.startswith("transformers.models.") for base in cls.__mro__):
+        return False
+    mentions_a_class = any(name.endswith("Cache") for own in own_classes(cls) for name in namespace(own))
+    return has_an_old_forward(cls) and not getattr(cls, "_supports_cache_class", mentions_a_class)
+
+
+def reorder_only_tuples(original: Original, *args: Any) -> Any:
+    """generate once left a Cache to reorder itself, so the model's method would turn it into tuples."""
+    cache, beams = args[-2:]
+    if type(cache).__name__ not in ("DynamicCache", "EncoderDecoderCache"):
+        return original(*args)
+    cache.reorder_cache(beams)
+    return cache
+
+
+def has_an_old_forward(cls: type) -> bool:
+    forward = own_method(cls, "forward")
     return forward is not None and takes(forward, OLD_NAME) and not takes(forward, "cache")
 
 
@@ -78,6 +103,9 @@ def cache_name() -> str:
 def start_with_the_cache_it_knows(
     original: Original, model: Any, config: Any, given: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    if knows_only_tuples(type(model)) and not config.cache_implementation:
+        took_effect()
+        return None
     if not has_an_old_override(type(model)) or config.cache_implementation or model.config.is_encoder_decoder:
         return original(model, config, given, *args, **kwargs)
     from_the_library = any(cls.__module__.startswith("transformers.models.") for cls in type(model).__mro__)
@@ -134,7 +162,7 @@ def complete(given: dict[str, Any], input_ids: torch.Tensor, cache: Any) -> None
 
 def name_the_cache_as_forward_does(original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     inputs = original(model, *args, **kwargs)
-    if "cache" in inputs and has_an_old_forward(model):
+    if "cache" in inputs and has_an_old_forward(type(model)):
         took_effect()
         inputs[OLD_NAME] = inputs.pop("cache")
     return inputs

@@ -26,7 +26,13 @@ PATCH = Patch(
     kind="crash",
     when=("trl>=0.16",),
     module="trl.trainer.sft_trainer",
-    symptom=("can only concatenate", "has no attribute 'endswith'", "together with a `peft_config`", "other rows"),
+    symptom=(
+        "can only concatenate",
+        "has no attribute 'endswith'",
+        "together with a `peft_config`",
+        "other rows",
+        "string index out of range",
+    ),
     errors=(
         "sft_trainer.py >> has no attribute 'endswith'|together with a `peft_config`|must be a `Dataset`|adapter "
         "to `lm_head`",

@@ -33,6 +33,9 @@ def chosen(missing: dict[str, Missing]) -> dict[str, str]:
         rest = [name for name in runnable if name not in reasons and grid.axis_of(name) == axis]
         shuffled = sorted(rest, key=lambda name: hashlib.sha256(name.encode()).digest())  # a new release moves few
         reasons.update(dict.fromkeys(itertools.islice(filter(_installs, shuffled), SPREAD), "spread"))
+        by_gap = sorted((name for name in runnable if grid.axis_of(name) == axis), key=_gap)
+        for farthest_first in (by_gap, by_gap[::-1]):
+            reasons.setdefault(next(filter(_installs, farthest_first)), "corner")
     return {name: reasons[name] for name in missing if name in reasons}
 
 
@@ -43,7 +46,9 @@ def _edges(missing: dict[str, Missing]) -> list[str]:
         for name, use in names.items():
             if use.startswith("import"):
                 regions.setdefault((name, grid.axis_of(pair)), []).append(pair)
-    nearest = (next(filter(_installs, sorted(pairs, key=_gap)), None) for pairs in regions.values())
+    nearest = (
+        next(filter(_installs, sorted(pairs, key=lambda pair: abs(_gap(pair)))), None) for pairs in regions.values()
+    )
     return [pair for pair in nearest if pair]
 
 
@@ -52,8 +57,9 @@ def _installs(name: str) -> bool:
 
 
 def _gap(name: str) -> float:
+    """How much newer the first release is than the second, as a share of their libraries' releases."""
     first, second = (
         grid.minors(release.library).index(release) / len(grid.minors(release.library))
         for release in grid.pair_named(name)
     )
-    return abs(first - second)
+    return first - second

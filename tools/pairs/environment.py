@@ -20,7 +20,7 @@ ERAS = {
     "transformers": {"2023": "<4.40", "2024": "<4.52", "2025": "<5"},
     "accelerate": {"2023": "<0.34", "2024": "<1.3", "2025": "<1.13"},
 }
-UNDECLARED = ("rich", "setuptools")  # trl 0.8 to 0.11 imports the first, and DeepSpeed the second
+UNDECLARED = ("requests", "rich", "setuptools")  # some releases of trl import the first two, and DeepSpeed the last
 TORCH_BRINGS = ("torch", "triton", "nvidia-", "cuda-")
 
 

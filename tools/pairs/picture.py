@@ -22,7 +22,7 @@ MARKS = {
     "trains": ('<circle r="3.4" fill="#11803b"/>', "trains to the right losses"),
     "fails": ('<path d="M-3-3l6 6m0-6l-6 6" stroke="#c4161c" stroke-width="2"/>', "fails"),
     "wrong": ('<path d="M0-4.5l4.5 4.5l-4.5 4.5l-4.5-4.5z" fill="#7a2fc0"/>', "trains to wrong losses"),
-    "guarded": ('<path d="M0-4l4.2 7.5h-8.4z" fill="#9a5b00"/>', "fails after the guard's message"),
+    "guarded": ('<path d="M0-4l4.2 7.5h-8.4z" fill="#9a5b00"/>', "gets the guard"),
 }
 
 
