@@ -82,12 +82,17 @@ class Editor:
             self._journal.record(f"+{self.module.__name__}.{path}", lambda: delattr(owner, name))
 
     def replace(self, path: str, value: object) -> None:
-        """Put `value` in place of a class's own plain attribute or descriptor. Functions are wrapped instead."""
+        """Put `value` in place of a class's descriptor, or of a module's table. Functions are wrapped instead."""
         *parents, name = path.split(".")
         owner = functools.reduce(getattr, parents, self.module)
         previous = vars(owner)[name]
         setattr(owner, name, value)
-        self._journal.record(f"+{self.module.__name__}.{path}", lambda: setattr(owner, name, previous))
+        change = f"+{self.module.__name__}.{path}"
+        self._journal.record(change, lambda: setattr(owner, name, previous))
+        if owner is self.module:
+            if self._late:
+                rebind(previous, value, only=name)  # `previous` may be as common as None
+            self._journal.record(change, lambda: rebind(value, previous))
 
     def also(self, module_name: str, apply: Callable[[Editor], None]) -> None:
         """Continue the patch in another module, once that is imported. A failure there undoes the whole patch."""

@@ -50,8 +50,8 @@ class Registry:
         return entry
 
     def catch_up(self) -> None:
-        """Patch what is imported already, in the order of import, so that wrappers nest as they would have."""
-        for name in [name for name in list(sys.modules) if name in trigger.watched and _finished(name)]:
+        """Patch what is imported already."""
+        for name in _in_order_of_import(trigger.watched):
             if self.settings.on and name in trigger.LIBRARIES:
                 conflicts.announce(name)
             for entry in self.entries:
@@ -103,9 +103,9 @@ class Registry:
             entry.state, entry.reason = "not needed", str(veto)
         except Exception as error:  # an error here would break the library's import for good
             self._fail(entry, error)
-        for name, followup in list(entry.journal.followups.items()):
-            if name not in known and _finished(name) and entry.state in APPLIED:
-                self._attempt(entry, name, followup, late=True)
+        for name in _in_order_of_import(entry.journal.followups.keys() - known):
+            if entry.state in APPLIED:
+                self._attempt(entry, name, entry.journal.followups[name], late=True)
 
     def _fail(self, entry: Entry, error: Exception) -> None:
         entry.journal.undo()
@@ -198,6 +198,12 @@ def _switch_to(chosen: settings.Settings) -> None:
         previous.undo()
     _current["registry"] = registry
     registry.catch_up()
+
+
+def _in_order_of_import(names: set[str]) -> list[str]:
+    """Those of `names` that are imported, in the order that makes wrappers nest as they would have at the time."""
+    finished = set(filter(_finished, names))
+    return [name for name in list(sys.modules) if name in finished] if len(finished) > 1 else list(finished)
 
 
 def _finished(module_name: str) -> bool:

@@ -72,7 +72,7 @@ def without_retired_layers(value: Any) -> Any:
     return value
 
 
-def rebind(old: object, new: object) -> None:
+def rebind(old: object, new: object, only: str = "") -> None:
     """Reach the names that `from module import name` has bound already."""
     for module in list(sys.modules.values()):
         try:
@@ -80,5 +80,5 @@ def rebind(old: object, new: object) -> None:
         except AttributeError:
             continue
         if isinstance(names, dict):
-            for name in [name for name, value in list(names.items()) if value is old]:
+            for name in [name for name, value in list(names.items()) if value is old and only in ("", name)]:
                 names[name] = new

@@ -5,6 +5,7 @@ import importlib
 import json
 import sys
 
+LIBRARIES = ("torch", "transformers", "accelerate", "trl", "peft", "deepspeed", "huggingface_hub")
 order, *modules = sys.argv[1:]
 
 
@@ -18,7 +19,7 @@ def wrapped_names():
     """Each function or method of the libraries that is one of compatshim's wrappers, with the depth of wrapping."""
     found = {}
     for module_name, module in list(sys.modules.items()):
-        if module_name.partition(".")[0] in ("torch", "transformers", "accelerate", "trl", "peft", "deepspeed"):
+        if module_name.partition(".")[0] in LIBRARIES:
             names = dict(getattr(module, "__dict__", {}))
             for name, value in list(names.items()):
                 if (

@@ -39,8 +39,9 @@ def test_the_rules_for_a_patch(path):
     source = path.read_text()
     fix = source.partition("\ndef reproduce(")[0]  # a reproducer may load the model code that it has just written
     assert not re.search(r"trust_remote_code\W*=\s*True|resolve_trust_remote_code", fix)
-    assert not re.search(r"weights_only\s*=\s*False|add_safe_globals|(?<!\.)\b(exec|eval)\(|getsource\(", source)
+    assert not re.search(r"weights_only\s*=\s*False|add_safe_globals|getsource\(", source)
     for node in ast.walk(ast.parse(source)):
+        assert not (isinstance(node, ast.Name) and node.id in ("exec", "eval"))
         if isinstance(node, ast.ImportFrom) and (node.level or "patches" in node.module):
             imported = [node.module] if node.module else [alias.name for alias in node.names]
             assert all(name.startswith("_") for name in imported), "a patch may import helpers, but no other patch"

@@ -104,3 +104,13 @@ def test_places_where_compiled_code_loses_a_patch_are_refused(name, journal):
     module.relu = abs
     with pytest.raises(ValueError, match="can't be patched"):
         Editor(module, journal).wrap("relu", twice)
+
+
+def test_a_replaced_table_follows_its_imported_name_and_no_other(edit, journal, monkeypatch):
+    importer = types.ModuleType("importer")
+    importer.TABLE = importer.unrelated = edit.module.TABLE = None
+    monkeypatch.setitem(sys.modules, "importer", importer)
+    Editor(edit.module, journal, late=True).replace("TABLE", ["filled"])
+    assert (importer.TABLE, importer.unrelated) == (["filled"], None)
+    journal.undo()
+    assert importer.TABLE is edit.module.TABLE is None

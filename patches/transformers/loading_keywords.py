@@ -27,8 +27,8 @@ PATCH = Patch(
     ),
     remedy="Pass quantization_config=BitsAndBytesConfig(...), token= and attn_implementation=.",
     also=(
+        "transformers.models.auto.modeling_auto",
         "transformers.modeling_utils",
-        "transformers.models.auto.auto_factory",
         "transformers.models.auto.configuration_auto",
         "transformers.models.auto.tokenization_auto",
         "transformers.models.auto.processing_auto",
@@ -39,9 +39,7 @@ PATCH = Patch(
 
 took_effect = marker(__name__)
 
-CLASSES = (
-    "PreTrainedModel _BaseAutoModelClass AutoConfig AutoTokenizer AutoProcessor PreTrainedTokenizerBase ProcessorMixin"
-)
+CLASSES = "PreTrainedModel AutoConfig AutoTokenizer AutoProcessor PreTrainedTokenizerBase ProcessorMixin"
 LAST = "transformers 4.57"
 QUANTIZED = kept(False, bool, "quantization_config")
 CONVERT_FIRST = refused(False, "Load it once on that release, and save it as a PyTorch checkpoint.")
@@ -58,8 +56,16 @@ KEYWORDS = {
 
 def apply(edit: Editor) -> None:
     restore("PreTrainedConfig", edit)
-    for module, cls in zip(PATCH.also, CLASSES.split()):
+    edit.also(PATCH.also[0], restore_in_auto_models)
+    for module, cls in zip(PATCH.also[1:], CLASSES.split()):
         edit.also(module, functools.partial(restore, cls))
+
+
+def restore_in_auto_models(edit: Editor) -> None:
+    """Each has a copy of its base class's method."""
+    for name, value in list(vars(edit.module).items()):
+        if name.startswith("AutoModel") and isinstance(value, type):
+            restore(name, edit)
 
 
 def restore(cls: str, edit: Editor) -> None:
