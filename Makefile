@@ -6,7 +6,7 @@ TOOLS = .stacks/tools/bin
 # Without cached bytecode, each import of the libraries takes three times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test demo matrix gpu lint benchmark docs no-harm surface stack tools
+.PHONY: test demo matrix gpu lint benchmark docs ranges sweep pairs no-harm surface stack tools
 
 test: stack
 	$(IN_STACK)/python -m pytest
@@ -31,6 +31,16 @@ benchmark: stack
 docs: stack
 	$(IN_STACK)/python -m tools.patch_table
 	$(IN_STACK)/python -m tools.removed_table
+	$(IN_STACK)/python -m tools.pairs.page
+
+ranges: stack
+	$(IN_STACK)/python -m tools.ranges
+
+sweep: stack
+	$(IN_STACK)/python -m tools.sweep
+
+pairs: stack
+	$(IN_STACK)/python -m tools.pairs --static --again
 
 no-harm: stack
 	$(IN_STACK)/python -m tools.upstream_tests

@@ -30,6 +30,7 @@ class Patch:
     symptom: str | tuple[str, ...]  # the reproducer's error without the patch holds one of these
     remedy: str  # how to stop needing the patch
     errors: tuple[str, ...] = ()  # for `explain`: the patterns of the errors that it answers; see signatures.py
+    upstream: tuple[str, ...] = ()  # the threads on GitHub that report, cause or fix the fault, as "owner/repo#123"
     also: tuple[str, ...] = ()  # the modules named in `edit.also`: each must be watched before its import starts
     written_for: str = ""  # old arithmetic waits until the script is declared to be for these releases
     cost: str = ""  # any collective, memory or noise that the patch adds
@@ -44,6 +45,10 @@ class Patch:
     @property
     def on_by_default(self) -> bool:
         return self.kind != "opt-in" and not self.written_for
+
+    @property
+    def links(self) -> list[str]:
+        return [f"https://github.com/{thread.replace('#', '/issues/')}" for thread in self.upstream]
 
     @property
     def symptoms(self) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ CHECKOUT_FILES = ("VERSION", "version.txt")  # trl's and DeepSpeed's, beside the
 ASSIGNMENT = re.compile(r"""^(?:__version__|version)\s*(?::\s*str\s*)?=\s*["']([^"'\n]*)["']""", re.MULTILINE)
 METADATA_FIELD = re.compile(r"^Version: *(\S+)", re.MULTILINE)
 NEWEST_TESTED = {
-    "torch": "2.13.0",
+    "torch": "2.16.0",
     "transformers": "5.27.1",
     "accelerate": "1.16.0",
     "trl": "1.20.0",
@@ -46,7 +46,7 @@ class Refusal:
 def find(library: str) -> Installed | None:
     """The copy of `library` that this process has imported, or would import."""
     origin = _origin(library)
-    return None if origin is None else _read(library, Path(origin))
+    return None if origin is None else _read(library, origin)
 
 
 @functools.cache
@@ -102,7 +102,8 @@ def _origin(library: str) -> str | None:
 
 
 @functools.cache
-def _read(library: str, origin: Path) -> Installed:
+def _read(library: str, file: str) -> Installed:
+    origin = Path(file)
     if origin.stem != "__init__":
         return Installed(None, f"{origin} hides the {library} package")
     stated = _beside(origin.parent) or _in_metadata(library, origin.parent.parent) or _in_checkout(origin.parent.parent)

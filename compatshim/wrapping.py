@@ -79,6 +79,7 @@ def rebind(old: object, new: object, only: str = "") -> None:
             names = object.__getattribute__(module, "__dict__")  # getattr, and even vars, wakes lazy modules
         except AttributeError:
             continue
-        if isinstance(names, dict):
-            for name in [name for name, value in list(names.items()) if value is old and only in ("", name)]:
-                names[name] = new
+        if isinstance(names, dict) and (only or id(old) in map(id, list(names.values()))):
+            for name in [only] if only else list(names):
+                if name in names and names[name] is old:
+                    names[name] = new

@@ -23,6 +23,7 @@ def test_the_declaration_is_complete(patch_id):
     assert patch.summary.endswith(".") and patch.remedy.endswith(".") and all(patch.symptoms)
     assert all(Requirement(text) for condition in patch.when + patch.needs for text in condition.split(" or "))
     assert patch.kind != "opt-in" or patch.cost
+    assert all(re.fullmatch(r"[\w.-]+/[\w.-]+#\d+", thread) for thread in patch.upstream)
     assert patch.harness not in ("fsdp", "deepspeed") or patch.kind == "guard" or patch.ranks == 2
 
 

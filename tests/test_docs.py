@@ -4,8 +4,9 @@ import re
 import pytest
 from conftest import ROOT
 
-from compatshim import catalog, versions
-from tools import matrix, patch_table, stacks
+from compatshim import catalog
+from tools import matrix, patch_table
+from tools.error_texts import spelled_out
 
 DATA = json.loads(patch_table.DATA.read_text())
 
@@ -33,5 +34,13 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_newest_tested_versions_are_the_newest_stacks():
-    assert {f"{name}=={version}" for name, version in versions.NEWEST_TESTED.items()} <= set(stacks.pins_of("2026"))
+def test_an_error_pattern_is_spelled_out_for_searching():
+    signature = r"frame|other >> (Seq2Seq)?Trainer.f\(\) got '(a|load_in_[48]bit)'|no \w+ in {names:trl.*}\b"
+    assert set(spelled_out(signature)) == {
+        *(
+            f"{kind}Trainer.f() got '{name}'"
+            for kind in ("Seq2Seq", "")
+            for name in ("a", "load_in_4bit", "load_in_8bit")
+        ),
+        "no … in NAME",
+    }

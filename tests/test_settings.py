@@ -1,7 +1,9 @@
+import random
+
 import pytest
 from conftest import one_line
 
-from compatshim import settings
+from compatshim import catalog, settings
 
 
 @pytest.mark.parametrize(
@@ -46,3 +48,27 @@ def test_a_switch_that_is_neither_on_nor_off_is_named(toy):
 def test_rank_wait(monkeypatch, text, seconds):
     monkeypatch.setenv("COMPATSHIM_RANK_WAIT", text)
     assert settings.rank_wait() == seconds
+
+
+def test_any_spelling_of_a_list_chooses_the_same_patches(monkeypatch):
+    pick, ids = random.Random(0), list(catalog.files())
+    for _ in range(200):
+        named, library = pick.sample(ids, pick.randint(0, 6)), pick.choice(ids).partition(".")[0]
+        words = pick.sample([*named, f"{library}.*"], len(named) + 1)
+        cut = pick.randint(0, len(words))
+        text = "".join(word + pick.choice([",", " ", " , ", ",,", "\n", ",\r\n"]) for word in words[:cut])
+        monkeypatch.setenv("COMPATSHIM_DISABLE", text)
+        read = settings.read(disable=pick.choice([list, iter, ",".join])(words[cut:]))
+        expected = {patch_id for patch_id in ids if patch_id in named or patch_id.startswith(f"{library}.")}
+        assert {patch_id for patch_id in ids if settings.matches(patch_id, read.disable)} == expected
+
+
+def test_only_a_clear_word_moves_a_switch(monkeypatch):
+    pick = random.Random(0)
+    for _ in range(200):
+        word = pick.choice(["on", "1", "yes", "off", "0", "False", "".join(pick.choices("ofn01 -é", k=4)) + "?"])
+        text = pick.choice(["", " "]) + pick.choice([str.upper, str.lower, str.title])(word) + pick.choice(["", "\r"])
+        monkeypatch.setenv("COMPATSHIM", text)
+        monkeypatch.setenv("COMPATSHIM_STRICT", text)
+        read = settings.read()
+        assert (read.on, read.strict) == (word not in ("off", "0", "False"), word in ("on", "1", "yes"))

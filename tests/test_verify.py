@@ -75,7 +75,7 @@ def test_all_adds_what_is_out_of_range_or_cannot_run(toy):
     assert verdicts(toy.cli("verify", "--json")) == {"peft.shout": "not needed"}
     done = toy.cli("verify", "--all", "--json", check=False)
     assert verdicts(done) == {"peft.old": "broken", "peft.shout": "not needed", "trl.absent": "not run"}
-    assert "trl is not installed" in done.stdout
+    assert "trl is not installed" in done.stdout and "the fault is there, but the patch is out of range" in done.stdout
 
 
 def test_cuda_without_a_gpu_is_not_run(toy):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import fcntl
+import functools
 import json
 import subprocess
 import sys
@@ -36,6 +37,7 @@ class Entry:
         return bool(self.pins) or subprocess.run(command, cwd=stacks.ROOT).returncode == 0
 
 
+@functools.cache
 def entries() -> list[Entry]:
     patterns: dict[tuple[str, ...], list[str]] = {}
     for line in (stacks.ROOT / "stacks" / "matrix.txt").read_text().splitlines():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from tools.patch_table import table
+from tools.markdown import table
 from tools.stacks import ROOT
 
 PAGE = ROOT / "docs" / "removed.md"

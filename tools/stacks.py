@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import functools
 import os
 import shutil
 import subprocess
@@ -13,9 +14,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 HOME = ROOT / ".stacks"
 PYTHON = "3.11"  # the one release for which every pin has a wheel; uv fetches it if the machine lacks it
+TORCH_BRINGS = ("triton", "nvidia-", "cuda-")
 PIP_SETTINGS = {"PIP_CERT": "SSL_CERT_FILE", "PIP_FIND_LINKS": "UV_FIND_LINKS", "PIP_INDEX_URL": "UV_DEFAULT_INDEX"}
 
 
+@functools.cache
 def pins_of(name: str) -> list[str]:
     return (ROOT / "stacks" / f"{name}.txt").read_text().split()
 
@@ -38,8 +41,20 @@ def stack(name: str) -> Path:
 def overlay(pin: str) -> Path:
     """A folder that holds one package, to put ahead of a stack on PYTHONPATH."""
     folder = HOME / "overlays" / pin
-    build_once(folder, pin, lambda: uv("pip", "install", "--python", PYTHON, "--no-deps", "--target", folder, pin))
+
+    def build() -> None:
+        uv("pip", "install", "--python", PYTHON, "--no-deps", "--target", folder, pin, *cuda_libraries_of(pin))
+
+    build_once(folder, pin, build)
     return folder
+
+
+def cuda_libraries_of(pin: str) -> list[str]:
+    """torch finds them by a relative path. Triton is left out: DeepSpeed imports it, and it can fail without a GPU."""
+    if not pin.startswith("torch=="):
+        return []
+    needed = uv("pip", "compile", "--python", PYTHON, "--no-header", "--no-annotate", "-", given=pin)
+    return [other for other in needed.split() if other.startswith(("nvidia-", "cuda-"))]
 
 
 def environment(pins: Iterable[str]) -> dict[str, str]:

@@ -15,7 +15,7 @@ SIDES = ("without", "with")
 INTRODUCTION = """# Sweep
 
 `python -m tools.sweep` lays each release over one of the [pinned stacks](proof.md#the-matrix), runs the scenarios of
-[`compatshim check`](usage.md) in which that library has a part, and generates this page. Every release that is named
+[`compatshim check`](commands.md) in which that library has a part, and generates this page. Every release that is named
 was run, on CPUs. It takes the last patch release of each minor release, a few earlier ones that differ, and for
 DeepSpeed every release. Give it pins such as `'deepspeed==0.18.*'` for a part, or `--new` for what has no result yet.
 `--bisect` runs every third release, and the others only between two that differ.

@@ -69,6 +69,7 @@ def describe(patch: dict[str, Any]) -> str:
         "Here": here if state in APPLYING else f"It doesn't apply: {state}; {patch['reason']}.",
         "Cost": declared.cost,
         "Permanent fix": declared.remedy,
+        "Upstream": " ".join(declared.links),
     }
     lines = [f"{patch['id']}: {declared.summary}", *(f"  {label}: {text}" for label, text in facts.items() if text)]
     wrap = {"subsequent_indent": "    ", "break_long_words": False, "break_on_hyphens": False}

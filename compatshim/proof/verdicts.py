@@ -36,12 +36,14 @@ def prove_all(ids: list[str], device: str, jobs: int, timeout: float) -> Iterato
     warm: dict[int, WarmProcess] = {}
 
     def prove_in_a_thread(patch_id: str) -> Result:
-        """A fork can't show a fault in torch's own import, so any other verdict is checked in fresh processes."""
-        if device == "cpu" and can_start_warm(catalog.declaration(catalog.files()[patch_id])):
+        """A fork can't show a fault in torch's own import, so a doubtful verdict is checked in fresh processes."""
+        patch = catalog.declaration(catalog.files()[patch_id])
+        if device == "cpu" and can_start_warm(patch):
             if threading.get_ident() not in warm:
                 warm[threading.get_ident()] = warm_process()
             result = prove(patch_id, device, timeout, stop, warm[threading.get_ident()])
-            if result.verdict in ("proven", "not run"):
+            blameless = result.verdict == "not needed" and "torch" not in versions.libraries_in(patch.when)
+            if blameless or result.verdict in ("proven", "not run"):
                 return result
         return prove(patch_id, device, timeout, stop)
 
@@ -59,7 +61,7 @@ def prove_all(ids: list[str], device: str, jobs: int, timeout: float) -> Iterato
 
 def can_start_warm(patch: Patch) -> bool:
     touches_torch = any(module.partition(".")[0] == "torch" for module in (patch.module, *patch.also))
-    return not touches_torch and versions.holds("torch") and not versions.refusal(patch.when)
+    return not touches_torch and versions.holds("torch")
 
 
 def prove(
@@ -78,8 +80,11 @@ def prove(
     off = launch(job, {"COMPATSHIM_DISABLE": patch_id}, timeout, stop, warm)
     if off.not_run:
         return Result(patch_id, "not run", off.error)
-    on = launch(job, {"COMPATSHIM_ENABLE": patch_id}, timeout, stop, warm)
+    out_of_range = versions.refusal(patch.when)  # the patch can't be turned on, so a second run would be the same
+    on = off if out_of_range else launch(job, {"COMPATSHIM_ENABLE": patch_id}, timeout, stop, warm)
     verdict, note, output = judge(patch, off, on)
+    if out_of_range and verdict == "broken":
+        note = f"the fault is there, but the patch is out of range ({out_of_range.reason}): {off.headline}"
     stand_in = patch.harness == "cuda_driver" and device == "cpu"
     note = "; ".join(filter(None, [note, STAND_IN if stand_in else ""]))
     explained = patch_id in signatures.answers(logs.errors(io.BytesIO(off.output.encode())))

@@ -29,6 +29,7 @@ PATCH = Patch(
         "AcceleratorState has already been initialized and cannot be changed",
     ),
     remedy="Pass Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=...)).",
+    upstream=("huggingface/trl#2388",),
     ranks=2,
     harness="deepspeed",
 )

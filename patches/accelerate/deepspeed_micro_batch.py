@@ -20,6 +20,7 @@ PATCH = Patch(
     symptom="has `None` as batch size",
     errors=("has `None` as batch size",),
     remedy="Set train_micro_batch_size_per_gpu to a number in the DeepSpeed config.",
+    upstream=("huggingface/accelerate#841",),
     needs=("transformers",),
     ranks=2,
     harness="deepspeed",

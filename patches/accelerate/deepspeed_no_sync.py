@@ -21,6 +21,7 @@ PATCH = Patch(
     symptom="no_sync context manager",
     errors=("no_sync context manager is incompatible",),
     remedy="Upgrade to accelerate 1.9 or later.",
+    upstream=("huggingface/accelerate#3481", "deepspeedai/DeepSpeed#6793"),
     needs=("transformers",),
     ranks=2,
     harness="deepspeed",

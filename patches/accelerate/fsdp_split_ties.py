@@ -20,10 +20,11 @@ PATCH = Patch(
     summary="Keep tied modules in one FSDP unit.",
     kind="silent",
     when=("accelerate>=0.21", "torch>=2.1"),
-    module="accelerate.accelerator",
-    also=("accelerate.utils.fsdp_utils",),
+    module="accelerate.utils.fsdp_utils",
+    also=("accelerate.accelerator",),
     symptom="the weights differ",
     remedy="Use a wrapping policy that wraps no module whose weight is tied to one outside it.",
+    upstream=("huggingface/accelerate#4171",),
     cost="The modules concerned are gathered with their enclosing unit, so they stay whole for longer.",
     needs=("torch>=2.4", "accelerate>=1.0", "transformers"),
     ranks=2,
@@ -34,11 +35,7 @@ say = announcer(__name__)
 
 
 def apply(edit: Editor) -> None:
-    edit.wrap("Accelerator.prepare_model", prepare_with_whole_ties)
-    edit.also("accelerate.utils.fsdp_utils", apply_to_fsdp2)
-
-
-def apply_to_fsdp2(edit: Editor) -> None:
+    edit.also("accelerate.accelerator", lambda there: there.wrap("Accelerator.prepare_model", prepare_with_whole_ties))
     if edit.has("fsdp2_prepare_model"):
         edit.wrap("fsdp2_prepare_model", shard_with_whole_ties)
 

@@ -25,6 +25,7 @@ PATCH = Patch(
     symptom=("no attribute '_tied_weights_keys'", "the weights came untied"),
     errors=("has no attribute '_tied_weights_keys'",),
     remedy="List the full path of each tied weight in the outermost model's _tied_weights_keys.",
+    upstream=("huggingface/accelerate#3154",),
     needs=("torch>=2.4", "accelerate>=1.0", "transformers", "peft"),
     ranks=2,
     harness="fsdp",

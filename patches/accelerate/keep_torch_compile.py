@@ -15,6 +15,7 @@ PATCH = Patch(
     symptom="unexpected keyword argument 'keep_torch_compile'",
     errors=("unexpected keyword argument 'keep_torch_compile'",),
     remedy="Upgrade to accelerate 1.3 or later.",
+    upstream=("hiyouga/LlamaFactory#8451",),
     needs=("peft",),
 )
 

@@ -20,6 +20,7 @@ PATCH = Patch(
     symptom="cannot import name",
     errors=(r"/(peft|trl|transformers)/ >> cannot import name '(?!{names:accelerate.*}')\w+' from 'accelerate",),
     remedy="Upgrade to accelerate 1.2 or later.",
+    upstream=("VectorSpaceLab/OmniGen#210",),
     also=("accelerate.utils", "accelerate.utils.memory", "accelerate.utils.modeling"),
     needs=("peft", "transformers"),
 )

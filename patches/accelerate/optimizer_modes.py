@@ -18,6 +18,7 @@ PATCH = Patch(
     symptom="object has no attribute 'train'",
     errors=("accelerate/optimizer.py >> has no attribute '(train|eval)'", "'AdamW' object has no attribute 'train'"),
     remedy="Upgrade to accelerate 0.34 or later.",
+    upstream=("huggingface/transformers#33620",),
     needs=("peft",),
 )
 

@@ -24,6 +24,7 @@ PATCH = Patch(
     symptom=("not already have FSDP applied", "FSDP auto wrapping requires"),
     errors=("not already have FSDP applied|FSDP auto wrapping requires",),
     remedy="Prepare each model once.",
+    upstream=("huggingface/accelerate#3977", "huggingface/transformers#34113"),
     needs=("torch>=2.4", "accelerate>=1.0", "transformers"),
     ranks=2,
     harness="fsdp",

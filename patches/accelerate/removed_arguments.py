@@ -29,6 +29,7 @@ PATCH = Patch(
         "'(Accelerator|AcceleratorState|DistributedType)' (object )?has no attribute '(use_fp16|TPU)'",
     ),
     remedy="Pass dataloader_config=DataLoaderConfiguration(...).",
+    upstream=("huggingface/accelerate#3098", "huggingface/transformers#34699"),
     also=("accelerate.state", "accelerate.utils.dataclasses"),
 )
 

@@ -16,6 +16,7 @@ PATCH = Patch(
     symptom="cannot import name",
     errors=("cannot import name '{names:accelerate.*}' from 'accelerate",),
     remedy="Use the present names, such as is_torch_xla_available.",
+    upstream=("huggingface/accelerate#3098",),
     also=("accelerate.utils",),
 )
 

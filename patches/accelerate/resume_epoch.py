@@ -20,6 +20,7 @@ PATCH = Patch(
     module="accelerate.data_loader",
     symptom="resumed on rows",
     remedy="Upgrade to accelerate 1.15 or later.",
+    upstream=("huggingface/accelerate#4071",),
     needs=("accelerate>=0.28",),
 )
 

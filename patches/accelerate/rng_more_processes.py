@@ -19,6 +19,7 @@ PATCH = Patch(
     module="accelerate.checkpointing",
     symptom=("does not continue from the saved", "KeyError: 'step'"),
     remedy="Copy random_states_0.pkl for each new rank.",
+    upstream=("TensorAuto/OpenTau#180",),
     ranks=2,
 )
 

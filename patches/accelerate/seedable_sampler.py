@@ -20,6 +20,7 @@ PATCH = Patch(
     symptom="unexpected keyword argument 'use_seedable_sampler'",
     errors=("unexpected keyword argument 'use_seedable_sampler'",),
     remedy="Upgrade to accelerate 0.26 or later.",
+    upstream=("huggingface/accelerate#2551",),
     needs=("peft",),
 )
 

@@ -18,6 +18,7 @@ PATCH = Patch(
     module="accelerate.checkpointing",
     symptom="the error doesn't name",
     remedy="Restore the file. Delete an RNG file to go on without it.",
+    upstream=("huggingface/accelerate#4308",),
 )
 
 took_effect = marker(__name__)

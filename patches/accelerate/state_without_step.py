@@ -22,6 +22,7 @@ PATCH = Patch(
     symptom="KeyError: 'step'",
     errors=("accelerate/ >> KeyError: 'step'",),
     remedy="Upgrade to accelerate 1.1 or later.",
+    upstream=("huggingface/accelerate#3067",),
     needs=("transformers", "torch<2.6"),
 )
 

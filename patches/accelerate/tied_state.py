@@ -19,6 +19,7 @@ PATCH = Patch(
     symptom="Missing key(s) in state_dict",
     errors=("accelerate/checkpointing.py >> in loading state_dict ... Missing key",),
     remedy="Upgrade to accelerate 0.33 or later.",
+    upstream=("huggingface/accelerate#2807", "huggingface/accelerate#2875"),
     needs=("transformers",),
 )
 

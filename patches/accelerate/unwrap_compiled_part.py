@@ -18,6 +18,7 @@ PATCH = Patch(
     symptom="_orig_mod",
     errors=("accelerate/utils/other.py >> _orig_mod",),
     remedy="Upgrade to accelerate 1.13, or compile in place with module.compile().",
+    upstream=("huggingface/accelerate#3879", "huggingface/accelerate#3881"),
 )
 
 took_effect = marker(__name__)

@@ -19,6 +19,7 @@ PATCH = Patch(
     module="deepspeed.runtime.engine",
     symptom="times a plain loop's",
     remedy="Upgrade to DeepSpeed 0.19 or later.",
+    upstream=("deepspeedai/DeepSpeed#7985",),
     needs=("transformers", "accelerate"),
     ranks=2,
     harness="deepspeed",

@@ -19,6 +19,7 @@ PATCH = Patch(
     module="deepspeed.runtime.engine",
     symptom="times a plain loop's",
     remedy="Upgrade to DeepSpeed 0.18.6 or later, or use a ZeRO stage.",
+    upstream=("deepspeedai/DeepSpeed#7839",),
     needs=("transformers", "accelerate"),
     ranks=2,
     harness="deepspeed",

@@ -19,6 +19,7 @@ PATCH = Patch(
     symptom="from 'torch.distributed.elastic.agent.server.api'",
     errors=("cannot import name '(log|_get_socket_with_port)' from 'torch.distributed.elastic",),
     remedy="Upgrade to DeepSpeed 0.14.4 or later.",
+    upstream=("deepspeedai/DeepSpeed#5337",),
     needs=("accelerate", "peft", "transformers", "deepspeed>=0.13.5"),
     ranks=2,
     harness="deepspeed",

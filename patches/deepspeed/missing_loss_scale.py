@@ -19,6 +19,7 @@ PATCH = Patch(
     module="deepspeed.runtime.engine",
     symptom="times a plain loop's",
     remedy="Use a ZeRO stage, with gradients summed in the model's own precision.",
+    upstream=("deepspeedai/DeepSpeed#8393", "deepspeedai/DeepSpeed#7839"),
     needs=("transformers", "accelerate", "torch>=2.4"),
     ranks=2,
     harness="deepspeed",

@@ -23,6 +23,7 @@ PATCH = Patch(
     symptom=("has no attribute 'custom_op'", "has no attribute 'custom_fwd'"),
     errors=(r"deepspeed/ >> module 'torch.\w+' has no attribute 'custom_(op|fwd|bwd)'",),
     remedy="Upgrade to torch 2.4 or DeepSpeed 0.19.8.",
+    upstream=("deepspeedai/DeepSpeed#7920",),
     also=("torch._subclasses.fake_tensor", "torch.amp", "torch.library", "torch.utils._sympy.functions"),
     needs=("accelerate", "peft", "transformers"),
     ranks=2,

@@ -20,6 +20,7 @@ PATCH = Patch(
     symptom="cannot import name 'BUFSIZE'",
     errors=("cannot import name 'BUFSIZE' from 'numpy'",),
     remedy="Upgrade to DeepSpeed 0.14.4 or later.",
+    upstream=("deepspeedai/DeepSpeed#5671", "deepspeedai/DeepSpeed#5686"),
 )
 
 LOANS = Loans(("deepspeed",), {"numpy.BUFSIZE": lambda: io.DEFAULT_BUFFER_SIZE})

@@ -19,6 +19,7 @@ PATCH = Patch(
     module="deepspeed.runtime.zero.stage_1_and_2",
     symptom="times a plain loop's",
     remedy="Upgrade to DeepSpeed 0.19 or later.",
+    upstream=("deepspeedai/DeepSpeed#7967", "deepspeedai/DeepSpeed#6550"),
     cost="Each micro-batch but the last copies its gradients to the CPU, as in other releases.",
     needs=("transformers", "accelerate"),
     ranks=2,

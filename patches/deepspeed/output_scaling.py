@@ -19,6 +19,7 @@ PATCH = Patch(
     module="deepspeed.runtime.engine",
     symptom="times a plain loop's",
     remedy="Upgrade to DeepSpeed 0.19.6 or later.",
+    upstream=("deepspeedai/DeepSpeed#7724",),
     cost="A loop that was right divides earlier, which can change the last bit of a gradient.",
     needs=("transformers", "accelerate"),
     ranks=2,

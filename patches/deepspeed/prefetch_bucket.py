@@ -18,6 +18,7 @@ PATCH = Patch(
     symptom="validation error for DeepSpeedZeroConfig",
     errors=("validation errors? for DeepSpeedZeroConfig ... stage3_prefetch_bucket_size",),
     remedy="Upgrade to transformers 4.45 and accelerate 0.31, or set the size to a whole number.",
+    upstream=("deepspeedai/DeepSpeed#6525", "huggingface/accelerate#2814"),
     needs=("accelerate", "peft", "transformers<4.45"),
     ranks=2,
     harness="deepspeed",

@@ -24,6 +24,7 @@ PATCH = Patch(
     also=("deepspeed.runtime.engine",),
     symptom="the weights differ",
     remedy="Make every rank use every trainable parameter in each step, in the same order.",
+    upstream=("deepspeedai/DeepSpeed#2343",),
     cost="For adapters under ZeRO-1/2 on several ranks: their whole gradients are held until backward ends.",
     needs=("transformers", "accelerate"),
     ranks=2,

@@ -32,6 +32,7 @@ PATCH = Patch(
     symptom="DP world size",
     errors=("used a DP world size of",),
     remedy="Convert with deepspeed.checkpoint.ds_to_universal, and set load_universal in the config.",
+    upstream=("deepspeedai/DeepSpeed#2898",),
     cost="Up to twice the checkpoint's size beside it until it is loaded, on a disk that all ranks see, and two "
     "collectives in which they wait for rank 0.",
     needs=("transformers", "accelerate"),

@@ -24,6 +24,7 @@ PATCH = Patch(
     symptom="No module named 'torch._six'",
     errors=("deepspeed/ >> No module named 'torch._six'",),
     remedy="Upgrade to DeepSpeed 0.8.2 or later.",
+    upstream=("deepspeedai/DeepSpeed#2845",),
     needs=("accelerate",),
 )
 

@@ -15,6 +15,7 @@ PATCH = Patch(
     symptom="requires internal PyTorch APIs",
     errors=("count_used_parameters_in_backward|requires internal PyTorch APIs",),
     remedy="Upgrade to torch 2.3 or later.",
+    upstream=("deepspeedai/DeepSpeed#7756",),
     needs=("accelerate", "peft", "transformers"),
     ranks=2,
     harness="deepspeed",

@@ -20,6 +20,7 @@ PATCH = Patch(
     symptom="Weights only load failed",
     errors=("deepspeed/ >> Weights only load failed",),
     remedy="Use a torch before 2.6 with this DeepSpeed.",
+    upstream=("axolotl-ai-cloud/axolotl#2610", "modelscope/ms-swift#5808"),
     needs=("transformers", "accelerate"),
     ranks=2,
     harness="deepspeed",

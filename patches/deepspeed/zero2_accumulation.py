@@ -18,6 +18,7 @@ PATCH = Patch(
     module="deepspeed.runtime.zero.stage_1_and_2",
     symptom="the weights differ",
     remedy="Upgrade to DeepSpeed 0.18.4 or later.",
+    upstream=("deepspeedai/DeepSpeed#7718", "huggingface/accelerate#3877"),
     needs=("transformers", "accelerate"),
     ranks=2,
     harness="deepspeed",

@@ -20,6 +20,7 @@ PATCH = Patch(
     symptom=("cannot import name 'split_torch_state_dict_into_shards'", "huggingface_hub.errors"),
     errors=("cannot import name 'split_torch_state_dict_into_shards'|No module named 'huggingface_hub.errors'",),
     remedy="Upgrade to huggingface_hub 0.23 or later.",
+    upstream=("mlflow/mlflow#12582",),
     also=("huggingface_hub.errors",),
     needs=("accelerate>=0.32", "huggingface_hub<0.21", "peft", "transformers"),
 )

@@ -24,6 +24,7 @@ PATCH = Patch(
     symptom=("cannot import name 'cached_download'", "cannot import name 'HfFolder'"),
     errors=("cannot import name '(cached_download|HfFolder)' from 'huggingface_hub",),
     remedy="Upgrade the package that imports them, or call hf_hub_download and get_token.",
+    upstream=("huggingface/huggingface_hub#2617",),
     also=("huggingface_hub.constants",),
 )
 

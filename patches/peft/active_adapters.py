@@ -16,6 +16,7 @@ PATCH = Patch(
     when=("peft<0.6", "transformers>=4.41"),
     module="peft.peft_model",
     symptom="object of type 'method' has no len()",
+    errors=("_load_from_checkpoint >> object of type 'method' has no len",),
     remedy="Upgrade to peft 0.6 or later.",
     needs=("accelerate",),
 )

@@ -13,10 +13,11 @@ PATCH = Patch(
     summary="Stop a save that would write an empty adapter, and a load that matches no key.",
     kind="guard",
     when=("peft>=0.7",),
-    module="peft.peft_model",
-    also=("peft.utils.save_and_load",),
+    module="peft.utils.save_and_load",
+    also=("peft.peft_model",),
     symptom="it went on without an error",
     remedy="Save from the PeftModel that was trained, and load into the same architecture.",
+    upstream=("huggingface/peft#286",),
     needs=("transformers",),
 )
 
@@ -25,8 +26,9 @@ took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
-    edit.wrap("get_peft_model_state_dict", refuse_an_empty_save)  # this module's binding serves save_pretrained alone
-    edit.also("peft.utils.save_and_load", lambda edit: edit.wrap("set_peft_model_state_dict", refuse_an_empty_load))
+    edit.wrap("set_peft_model_state_dict", refuse_an_empty_load)
+    # That module's binding serves save_pretrained alone.
+    edit.also("peft.peft_model", lambda there: there.wrap("get_peft_model_state_dict", refuse_an_empty_save))
 
 
 def refuse_an_empty_save(original: Original, model: Any, state_dict: Any = None, *args: Any, **kwargs: Any) -> Any:

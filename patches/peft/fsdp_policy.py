@@ -16,6 +16,7 @@ PATCH = Patch(
     symptom="Could not find the transformer layer class",
     errors=("peft/ >> Could not find the transformer layer class",),
     remedy="Upgrade to peft 0.14 or later.",
+    upstream=("huggingface/peft#2166", "huggingface/peft#2167"),
     needs=("torch>=2.4", "transformers>=4.40", "accelerate"),
     ranks=2,
     harness="fsdp",

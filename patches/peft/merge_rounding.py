@@ -28,6 +28,7 @@ PATCH = Patch(
     also=("peft.tuners.lora.model",),
     symptom="the user was not told",
     remedy="Keep the adapter unmerged, or merge into float32 weights and keep them so.",
+    upstream=("huggingface/peft#1388",),
     cost="Reads up to 65,536 weights of each layer, at each merge.",
 )
 

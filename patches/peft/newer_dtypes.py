@@ -20,6 +20,7 @@ PATCH = Patch(
     symptom="has no attribute 'float8_",
     errors=("peft/ >> module 'torch' has no attribute 'float8_",),
     remedy="Upgrade to peft 0.19.1 or later.",
+    upstream=("huggingface/peft#3161",),
     needs=("transformers",),
 )
 

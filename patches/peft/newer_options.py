@@ -23,6 +23,7 @@ PATCH = Patch(
     symptom=("got an unexpected keyword argument", "went on without an error"),
     errors=(r"peft/ >> Config.__init__\(\) got an unexpected keyword argument",),
     remedy="Upgrade peft to the release that saved the adapter.",
+    upstream=("huggingface/peft#1979", "huggingface/peft#2038"),
     needs=("transformers",),
 )
 

@@ -16,6 +16,7 @@ PATCH = Patch(
     symptom="cannot import name 'prepare_model_for_int8_training'",
     errors=("cannot import name '{names:peft.*}' from 'peft",),
     remedy="Use prepare_model_for_kbit_training, and import the rest from peft itself.",
+    upstream=("huggingface/peft#1583",),
     also=("peft.mapping", "peft.tuners.lora", "peft.utils", "peft.utils.other"),
     needs=("transformers",),
 )

@@ -23,6 +23,7 @@ PATCH = Patch(
     module="peft.tuners.lora.layer",
     symptom="the merge kept",
     remedy="Keep the adapter unmerged, or merge into float32 weights and keep them so.",
+    upstream=("huggingface/peft#1388",),
     cost="Rounding noise of up to one half-precision step on each weight, and a float32 copy of one layer at a time.",
 )
 

@@ -18,6 +18,7 @@ PATCH = Patch(
     symptom="transformers.integrations.tensor_parallel",
     errors=("peft/ >> transformers.integrations.tensor_parallel",),
     remedy="Upgrade to peft 0.20 or later.",
+    upstream=("huggingface/peft#3261",),
     needs=("accelerate",),
     ranks=2,
 )

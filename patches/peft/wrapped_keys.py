@@ -22,6 +22,7 @@ PATCH = Patch(
     module="peft.utils.save_and_load",
     symptom=("is not the adapter that was trained", "would hold no weights"),
     remedy="Call save_pretrained on the unwrapped model, without a state_dict.",
+    upstream=("huggingface/peft#286",),
     needs=("transformers", "torch>=2.0"),
     ranks=1,
 )

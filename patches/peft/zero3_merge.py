@@ -17,6 +17,7 @@ PATCH = Patch(
     module="peft",
     symptom="the merged model",
     remedy="Save the adapter, and merge it in a process without DeepSpeed.",
+    upstream=("huggingface/peft#1267", "huggingface/peft#297"),
     cost="Under ZeRO-3 only: one gather and one broadcast for each merged layer.",
     needs=("transformers",),
     ranks=2,

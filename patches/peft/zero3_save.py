@@ -18,6 +18,7 @@ PATCH = Patch(
     module="peft.utils.save_and_load",
     symptom=("is not the adapter that was trained", "zero-length tensors"),
     remedy="Save through trainer.save_model(), or pass state_dict=accelerator.get_state_dict(model).",
+    upstream=("huggingface/peft#453", "huggingface/peft#3251"),
     cost="Under ZeRO-3 only: one gather of the adapter, never of the base model.",
     needs=("transformers",),
     ranks=2,

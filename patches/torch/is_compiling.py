@@ -16,6 +16,7 @@ PATCH = Patch(
     symptom="has no attribute 'is_compiling'",
     errors=("'torch.compiler' has no attribute 'is_compiling'",),
     remedy="Upgrade to torch 2.3 or later.",
+    upstream=("deepspeedai/DeepSpeed#6656", "deepspeedai/DeepSpeed#6663"),
     needs=("deepspeed>=0.19.3", "transformers"),
     ranks=2,
     harness="deepspeed",

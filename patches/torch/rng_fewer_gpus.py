@@ -22,6 +22,7 @@ PATCH = Patch(
     symptom="tuple index out of range",
     errors=("torch/cuda/random.py|set_rng_state|default_generators >> tuple index out of range",),
     remedy="Pass only the first torch.cuda.device_count() states.",
+    upstream=("NVlabs/Sana#92",),
     harness="cuda_driver",
 )
 

@@ -17,6 +17,7 @@ PATCH = Patch(
     symptom="unexpected keyword argument 'verbose'",
     errors=(r"(LR|Plateau|Restarts|Scheduler).__init__\(\) got an unexpected keyword argument 'verbose'",),
     remedy="Drop the argument, and print get_last_lr() where you want the rate.",
+    upstream=("pytorch/pytorch#147301",),
 )
 
 took_effect = marker(__name__)

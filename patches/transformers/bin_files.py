@@ -22,6 +22,7 @@ PATCH = Patch(
     module="transformers.modeling_utils",
     symptom="No such file or directory",
     remedy="Open the safetensors files instead.",
+    upstream=("huggingface/transformers#42904",),
     also=("transformers.trainer",),
     cost="Each such file is written twice.",
     needs=("accelerate",),

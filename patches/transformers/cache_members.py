@@ -27,6 +27,7 @@ PATCH = Patch(
         "(from|to)_legacy_cache|(key|value)_cache)'|'DynamicCache' object is not subscriptable",
     ),
     remedy="Use cache.layers, get_seq_length() and DynamicCache(pairs).",
+    upstream=("huggingface/transformers#39106", "huggingface/transformers#48492"),
 )
 
 took_effect = marker(__name__)

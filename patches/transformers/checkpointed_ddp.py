@@ -21,6 +21,7 @@ PATCH = Patch(
     symptom="Expected to mark a variable ready only once",
     errors=("Expected to mark a variable ready only once",),
     remedy='Pass gradient_checkpointing_kwargs={"use_reentrant": False}.',
+    upstream=("huggingface/peft#313",),
     needs=("accelerate", "peft"),
     ranks=2,
 )

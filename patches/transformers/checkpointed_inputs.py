@@ -24,6 +24,7 @@ PATCH = Patch(
     symptom=("times a plain loop's", "does not require grad"),
     errors=("transformers/trainer.py >> element 0 of tensors does not require grad",),
     remedy='Pass gradient_checkpointing_kwargs={"use_reentrant": False}.',
+    upstream=("huggingface/transformers#42489", "huggingface/transformers#26334"),
     needs=("accelerate", "peft"),
 )
 

@@ -23,6 +23,7 @@ PATCH = Patch(
     module="transformers.modeling_utils",
     symptom="is not the saved one",
     remedy="Compile in place, with block.compile().",
+    upstream=("pytorch/pytorch#101107",),
     needs=("accelerate", "torch>=2.1"),
 )
 

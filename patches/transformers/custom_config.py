@@ -23,6 +23,7 @@ PATCH = Patch(
         "add_cross_attention)'",
     ),
     remedy="Set each attribute that the model reads in the config class.",
+    upstream=("huggingface/transformers#43572", "InternLM/lmdeploy#4435"),
 )
 
 took_effect = marker(__name__)

@@ -25,6 +25,7 @@ PATCH = Patch(
     symptom="has no attribute 'generate'",
     errors=("(Model|LM)' object has no attribute 'generate'",),
     remedy="Inherit from GenerationMixin, drop the override of prepare_inputs_for_generation, and use a Cache.",
+    upstream=("huggingface/transformers#37173", "huggingface/transformers#44130"),
     also=("transformers.generation.utils",),
 )
 

@@ -30,6 +30,7 @@ PATCH = Patch(
     module="transformers.modeling_utils",
     symptom=("after loading", "expected device meta"),
     remedy="Fill the buffers in _init_weights, with the functions of transformers.initialization.",
+    upstream=("huggingface/transformers#48892",),
     cost="Buffers, and parameters of up to 65,536 values, are built on the CPU once.",
 )
 

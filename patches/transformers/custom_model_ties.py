@@ -26,6 +26,7 @@ PATCH = Patch(
         r"has no attribute 'all_tied_weights_keys'|tie_weights\(\) got an unexpected keyword argument",
     ),
     remedy="Make _tied_weights_keys a mapping from each tied name to its source, and call post_init().",
+    upstream=("huggingface/transformers#43951",),
 )
 
 took_effect = marker(__name__)

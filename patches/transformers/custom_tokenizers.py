@@ -23,6 +23,7 @@ PATCH = Patch(
     symptom="has no attribute",
     errors=("in get_vocab >> has no attribute", r"_pad\(\) got an unexpected keyword argument 'padding_side'"),
     remedy="Load the vocabulary before calling super().__init__, and give _pad a padding_side parameter.",
+    upstream=("huggingface/transformers#26777",),
 )
 
 took_effect = marker(__name__)

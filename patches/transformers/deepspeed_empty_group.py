@@ -19,6 +19,7 @@ PATCH = Patch(
     symptom="zip() argument 2 is longer than argument 1",
     errors=(r"lr_scheduler.py >> zip\(\) argument 2 is longer than argument 1",),
     remedy="Upgrade to transformers 5.1 or later.",
+    upstream=("huggingface/transformers#43692",),
     needs=("accelerate", "peft"),
     ranks=2,
     harness="deepspeed",

@@ -20,6 +20,7 @@ PATCH = Patch(
     symptom="Missing key(s) in state_dict",
     errors=("deepspeed/runtime/engine.py >> in loading state_dict ... Missing key",),
     remedy="Upgrade to transformers 4.38 or later.",
+    upstream=("huggingface/transformers#28746", "huggingface/peft#1395"),
     needs=("accelerate",),
     ranks=2,
     harness="deepspeed",

@@ -15,6 +15,7 @@ PATCH = Patch(
     symptom="'NoneType' object has no attribute 'backward'",
     errors=("accelerate/accelerator.py >> 'NoneType' object has no attribute 'backward'",),
     remedy="Upgrade to transformers 5.2 or later.",
+    upstream=("huggingface/transformers#43780",),
     needs=("accelerate",),
     ranks=2,
     harness="deepspeed",

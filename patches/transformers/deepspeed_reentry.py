@@ -24,6 +24,7 @@ PATCH = Patch(
         "accelerate/accelerator.py|transformers/trainer.py >> 'NoneType' object has no attribute '(backward|engine)'",
     ),
     remedy="Build a new Trainer for each train(), and evaluate only after training.",
+    upstream=("huggingface/transformers#44889", "huggingface/transformers#30205"),
     needs=("peft",),
     ranks=2,
     harness="deepspeed",

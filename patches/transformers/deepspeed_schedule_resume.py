@@ -20,6 +20,7 @@ PATCH = Patch(
     module="transformers.trainer",
     symptom="the weights differ",
     remedy="Upgrade to transformers 4.33.3 or later.",
+    upstream=("huggingface/transformers#25865", "huggingface/transformers#25863"),
     needs=("accelerate", "peft"),
     ranks=2,
     harness="deepspeed",

@@ -21,6 +21,7 @@ PATCH = Patch(
     also=("accelerate.accelerator",),
     symptom="the engine updated",
     remedy="Upgrade to transformers 4.46.2 and accelerate 1.8, or later.",
+    upstream=("huggingface/accelerate#3552", "InternLM/InternLM-XComposer#426"),
     needs=("peft",),
     ranks=2,
     harness="deepspeed",

@@ -18,6 +18,7 @@ PATCH = Patch(
     symptom="has no attribute 'get_default_device'",
     errors=("module 'torch' has no attribute 'get_default_device'",),
     remedy="Upgrade to transformers 4.52.4 or torch 2.3.",
+    upstream=("huggingface/transformers#38329",),
     needs=("accelerate",),
 )
 

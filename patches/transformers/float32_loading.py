@@ -22,6 +22,7 @@ PATCH = Patch(
     module="transformers.modeling_utils",
     symptom="were left in",
     remedy="Pass dtype=torch.float32 to from_pretrained.",
+    upstream=("huggingface/transformers#42805",),
     also=("transformers.trainer",),
     cost="The weights take twice the memory of a half-precision checkpoint, as they did.",
     needs=("accelerate",),

@@ -24,6 +24,7 @@ PATCH = Patch(
     symptom=("expected to be in states", "must match the size", "the losses differ"),
     errors=("fsdp/ >> expected to be in states",),
     remedy="Build a new model and Trainer for each attempt.",
+    upstream=("huggingface/transformers#34113",),
     needs=("torch>=2.4", "accelerate>=1.0", "peft"),
     ranks=2,
     harness="fsdp",

@@ -21,6 +21,7 @@ PATCH = Patch(
     symptom="Fix these issues to save the configuration",
     errors=("Error: (GenerationConfig is invalid|The generation config instance is invalid)",),
     remedy="Set do_sample=True on model.generation_config, or unset the sampling settings.",
+    upstream=("huggingface/transformers#28477", "huggingface/transformers#29988"),
     needs=("accelerate",),
 )
 

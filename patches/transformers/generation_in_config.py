@@ -20,6 +20,7 @@ PATCH = Patch(
     symptom=("modified the pretrained model configuration", "unexpected keyword argument 'max_length'"),
     errors=("modified the pretrained model configuration|generation parameters are set in the model config",),
     remedy="Set them on model.generation_config.",
+    upstream=("huggingface/transformers#41695",),
     also=("transformers.generation.utils",),
 )
 

@@ -20,6 +20,7 @@ PATCH = Patch(
     module="transformers.trainer",
     symptom="times a plain loop's",
     remedy="Upgrade to transformers 4.46.3 or later.",
+    upstream=("huggingface/transformers#34645",),
     cost="Gradients are averaged after every micro-batch.",
     needs=("accelerate",),
     ranks=2,

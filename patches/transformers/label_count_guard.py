@@ -20,6 +20,7 @@ PATCH = Patch(
     module="transformers.trainer",
     symptom="the user was not told",
     remedy="Set each row's first label to -100, or COMPATSHIM_ENABLE=transformers.shifted_label_count.",
+    upstream=("huggingface/transformers#46204",),
     needs=("accelerate",),
 )
 

@@ -30,6 +30,7 @@ PATCH = Patch(
     module="transformers.trainer",
     symptom="times a plain loop's",
     remedy="Make the batches of an epoch a multiple of gradient_accumulation_steps, or upgrade to transformers 5.27.",
+    upstream=("huggingface/transformers#37923",),
     cost="Callbacks get on_substep_end for the fillers too, and before 4.52 a loader whose length includes them.",
     needs=("accelerate",),
 )

@@ -26,6 +26,7 @@ PATCH = Patch(
         "transformers/ >> unexpected keyword argument '(use_auth_token|resume_download)'",
     ),
     remedy="Pass quantization_config=BitsAndBytesConfig(...), token= and attn_implementation=.",
+    upstream=("huggingface/transformers#41287",),
     also=(
         "transformers.models.auto.modeling_auto",
         "transformers.modeling_utils",

@@ -32,6 +32,7 @@ PATCH = Patch(
     module="transformers.trainer",
     symptom="times a plain loop's",
     remedy="On transformers 5.19 or later, set loss_is_scaled_for_ga on the Trainer.",
+    upstream=("huggingface/transformers#47688", "huggingface/transformers#35808"),
     needs=("accelerate",),
     ranks=2,
 )

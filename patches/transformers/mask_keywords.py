@@ -20,6 +20,7 @@ PATCH = Patch(
     symptom="unexpected keyword argument 'input_embeds'",
     errors=(r"create_\w+\(\) got an unexpected keyword argument '(input_embeds|cache_position)'",),
     remedy="Pass inputs_embeds, and no cache_position.",
+    upstream=("huggingface/transformers#45884", "generative-computing/granite-switch#86"),
 )
 
 took_effect = marker(__name__)

@@ -26,6 +26,7 @@ PATCH = Patch(
         "_extract_past_from_model_output)'",
     ),
     remedy="Build the masks with transformers.masking_utils, and drop head_mask.",
+    upstream=("huggingface/transformers#41076",),
 )
 
 took_effect = marker(__name__)

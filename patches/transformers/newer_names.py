@@ -27,6 +27,7 @@ PATCH = Patch(
     symptom="cannot import name",
     errors=(r"/(peft|trl)/ >> cannot import name '(?!{names:transformers.*}')\w+' from 'transformers",),
     remedy="Upgrade to transformers 4.45 or later.",
+    upstream=("huggingface/peft#2292",),
     also=("transformers.integrations", "transformers.trainer_callback", "transformers.utils"),
     needs=("accelerate", "peft>=0.14", "transformers<4.36"),
 )

@@ -17,6 +17,7 @@ PATCH = Patch(
     symptom="got an unexpected keyword argument",
     errors=(r"TrainerState.__init__\(\) got an unexpected keyword argument",),
     remedy="Resume with the release that wrote the checkpoint.",
+    upstream=("hiyouga/LlamaFactory#4406",),
     needs=("torch",),
 )
 

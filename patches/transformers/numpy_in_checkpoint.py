@@ -23,6 +23,7 @@ PATCH = Patch(
     symptom="Weights only load failed",
     errors=("transformers/trainer.py >> Weights only load failed",),
     remedy="Resume with transformers 4.47 or later and the NumPy that wrote the checkpoint.",
+    upstream=("huggingface/transformers#40500",),
     needs=("accelerate",),
 )
 

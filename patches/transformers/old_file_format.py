@@ -18,6 +18,7 @@ PATCH = Patch(
     module="transformers.training_args",
     symptom="No such file or directory",
     remedy="Open the safetensors files instead.",
+    upstream=("huggingface/transformers#27064",),
     also=("transformers.modeling_utils", "peft.peft_model"),
     needs=("accelerate",),
 )

@@ -31,6 +31,7 @@ PATCH = Patch(
         r"DecoderLayer.forward\(\) takes from \d+ to \d+ positional",
     ),
     remedy="Pass position_embeddings=model.rotary_emb(x, position_ids) and the cache by its new name; drop the [0].",
+    upstream=("VectorSpaceLab/OmniGen#212",),
 )
 
 took_effect = marker(__name__)

@@ -18,6 +18,7 @@ PATCH = Patch(
     module="transformers.trainer",
     symptom="differ from a plain loop's",
     remedy="Accept the average over tokens.",
+    upstream=("huggingface/transformers#34191",),
     needs=("accelerate",),
 )
 

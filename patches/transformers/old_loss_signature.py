@@ -28,6 +28,7 @@ PATCH = Patch(
         "positional",
     ),
     remedy="Add num_items_in_batch=None to the override, and divide a summed loss by it.",
+    upstream=("huggingface/transformers#36331",),
     needs=("accelerate",),
 )
 

@@ -27,6 +27,7 @@ PATCH = Patch(
         "missing) .*positional",
     ),
     remedy="Give the overrides the parent's present parameters, and pass them on.",
+    upstream=("shangshang-wang/Tina#4",),
     also=("transformers.trainer_callback",),
     needs=("accelerate",),
 )

@@ -21,6 +21,7 @@ PATCH = Patch(
     module="transformers.trainer",
     symptom="was not decayed",
     remedy="Override get_decay_parameter_names, or accept that norm weights are spared.",
+    upstream=("huggingface/transformers#35927",),
     needs=("accelerate",),
 )
 

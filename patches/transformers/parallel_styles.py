@@ -19,6 +19,7 @@ PATCH = Patch(
     symptom="argument of type 'NoneType' is not iterable",
     errors=("ALL_PARALLEL_STYLES|in post_init >> argument of type 'NoneType' is not iterable",),
     remedy="Upgrade to transformers 4.53 or torch 2.5.",
+    upstream=("huggingface/transformers#38935", "hiyouga/LlamaFactory#8397"),
     needs=("accelerate", "peft"),
 )
 

@@ -17,6 +17,7 @@ PATCH = Patch(
     module="transformers.trainer",
     symptom="no eval_loss",
     remedy="Set label_names in TrainingArguments, or upgrade to transformers 4.55.",
+    upstream=("huggingface/transformers#33420",),
     needs=("accelerate",),
 )
 

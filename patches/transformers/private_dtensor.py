@@ -17,6 +17,7 @@ PATCH = Patch(
     symptom="cannot import name 'DTensor'",
     errors=("cannot import name 'DTensor' from 'torch.distributed.tensor'",),
     remedy="Upgrade to transformers 4.53 or torch 2.5.",
+    upstream=("huggingface/transformers#38639",),
     also=("torch.distributed.tensor",),
     needs=("accelerate",),
 )

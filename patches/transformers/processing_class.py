@@ -15,6 +15,7 @@ PATCH = Patch(
     symptom="unexpected keyword argument 'processing_class'",
     errors=(r"Trainer.__init__\(\) got an unexpected keyword argument 'processing_class'",),
     remedy="Upgrade to transformers 4.46.",
+    upstream=("huggingface/trl#2162", "shibing624/MedicalGPT#444"),
     needs=("accelerate", "peft"),
 )
 

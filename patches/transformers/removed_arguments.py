@@ -30,6 +30,7 @@ PATCH = Patch(
         "None is not supported, only azure_ml|conflicting option strings?: --trust_remote_code",
     ),
     remedy="Use the fields that docs/removed.md names.",
+    upstream=("huggingface/transformers#41017", "huggingface/transformers#36946"),
     also=("transformers.hf_argparser", "transformers.integrations.integration_utils"),
     needs=("accelerate",),
 )

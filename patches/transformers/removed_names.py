@@ -27,6 +27,7 @@ PATCH = Patch(
         "'transformers.deepspeed'",
     ),
     remedy="Import each name from its present home, or use its replacement.",
+    upstream=("huggingface/transformers#44351", "huggingface/trl#1409"),
     also=(
         "transformers.cache_utils",
         "transformers.file_utils",

@@ -18,6 +18,7 @@ PATCH = Patch(
     module="transformers.trainer",
     symptom="times the uninterrupted run's",
     remedy="Upgrade to transformers 5.2 or later.",
+    upstream=("huggingface/transformers#43718", "huggingface/transformers#43770"),
     needs=("accelerate",),
 )
 

@@ -25,6 +25,7 @@ PATCH = Patch(
     module="transformers.trainer",
     symptom=("times the uninterrupted run's", "went on without an error"),
     remedy="Load the checkpoint with from_pretrained, and resume with that model.",
+    upstream=("huggingface/transformers#48805", "huggingface/transformers#48822"),
     cost="The saved tensors that need converting are held on the CPU until the last shard is read.",
     needs=("accelerate",),
 )

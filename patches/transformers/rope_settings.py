@@ -29,6 +29,7 @@ PATCH = Patch(
         "ROPE_INIT_FUNCTIONS >> KeyError: 'default'",
     ),
     remedy="Change the entries of config.rope_parameters.",
+    upstream=("huggingface/transformers#39847",),
     also=("transformers.modeling_rope_utils",),
 )
 

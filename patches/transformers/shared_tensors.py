@@ -24,6 +24,7 @@ PATCH = Patch(
     symptom="Some tensors share memory",
     errors=("transformers/trainer.py >> RuntimeError ... Some tensors share memory",),
     remedy="Make the model a PreTrainedModel that declares its tied weights.",
+    upstream=("huggingface/trl#5150",),
     cost="A tied weight is copied to the CPU while it is saved, and is in the file twice.",
     needs=("accelerate", "transformers>=4.35"),
 )

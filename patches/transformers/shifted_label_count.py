@@ -20,6 +20,7 @@ PATCH = Patch(
     module="transformers.trainer",
     symptom="times a plain loop's",
     remedy="Set each row's first label to -100.",
+    upstream=("huggingface/transformers#46204",),
     cost="Losses rise slightly, so they no longer compare with those of earlier runs.",
     needs=("accelerate",),
 )

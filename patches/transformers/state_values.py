@@ -24,6 +24,7 @@ PATCH = Patch(
     symptom=("is not JSON serializable", "support the deepcopy protocol"),
     errors=("trainer_callback.py >> is not JSON serializable|support the deepcopy protocol",),
     remedy="Log float(value), or value.tolist().",
+    upstream=("huggingface/transformers#29157", "huggingface/transformers#29568"),
     needs=("torch",),
 )
 

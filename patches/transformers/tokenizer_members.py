@@ -27,6 +27,7 @@ PATCH = Patch(
         r"prepare_seq2seq_batch|build_inputs_with_special_tokens)\b",
     ),
     remedy="Call the tokenizer itself, with text_target= for labels, and pass return_dict to apply_chat_template.",
+    upstream=("open-compass/opencompass#2635",),
 )
 
 took_effect = marker(__name__)

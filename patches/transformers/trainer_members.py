@@ -26,6 +26,7 @@ PATCH = Patch(
         "Trainer' object has no attribute '(tokenizer|_nested_gather|_rotate_checkpoints|use_apex)'",
     ),
     remedy="Pass and read processing_class instead.",
+    upstream=("huggingface/transformers#32385", "huggingface/trl#6168"),
     also=("transformers.trainer_seq2seq",),
     needs=("accelerate",),
 )

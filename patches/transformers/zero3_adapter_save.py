@@ -19,6 +19,7 @@ PATCH = Patch(
     module="transformers.trainer",
     symptom="is not the adapter that was trained",
     remedy="Set stage3_gather_16bit_weights_on_model_save in the DeepSpeed config, or upgrade to transformers 5.",
+    upstream=("huggingface/trl#4416", "huggingface/peft#2892"),
     cost="Under ZeRO-3 only: one gather of the adapter at each save.",
     needs=("accelerate",),
     ranks=2,

@@ -20,6 +20,7 @@ PATCH = Patch(
     symptom=("object has no attribute 'generate'", "get_batch_samples() takes 3 positional arguments"),
     errors=("get_batch_samples >> object has no attribute 'generate'", r"get_batch_samples\(\) takes 3 positional"),
     remedy="Upgrade to trl 0.12 or later.",
+    upstream=("huggingface/trl#2292",),
     also=(
         "trl.trainer.bco_trainer",
         "trl.trainer.cpo_trainer",

@@ -17,6 +17,7 @@ PATCH = Patch(
     also=("trl.trainer.alignprop_trainer", "trl.trainer.ddpo_trainer"),
     symptom="train_micro_batch_size_per_gpu",
     remedy="Set train_micro_batch_size_per_gpu to a number in the DeepSpeed config.",
+    upstream=("huggingface/trl#2388",),
     needs=("diffusers", "peft", "trl>=0.9.4"),
     ranks=2,
     harness="deepspeed",

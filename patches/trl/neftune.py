@@ -19,6 +19,7 @@ PATCH = Patch(
     symptom="has no attribute 'neftune_noise_alpha'",
     errors=("has no attribute 'neftune_noise_alpha'",),
     remedy="Upgrade to transformers 4.35 or later.",
+    upstream=("huggingface/trl#1837", "huggingface/trl#1841"),
     needs=("accelerate", "peft"),
 )
 

@@ -25,6 +25,7 @@ PATCH = Patch(
     symptom=("was turned on unasked", "doesn't support bf16"),
     errors=("trl/ >> doesn't support bf16",),
     remedy="Pass bf16=False and gradient_checkpointing=False.",
+    upstream=("huggingface/trl#3515", "huggingface/trl#3616"),
     also=(
         "trl.trainer.sft_config",
         "trl.trainer.dpo_config",

@@ -26,6 +26,7 @@ PATCH = Patch(
     module="trl.trainer.sft_trainer",
     symptom="other rows",
     remedy="Prepare the rows yourself, or accept today's EOS and packing.",
+    upstream=("huggingface/trl#3091",),
     needs=("datasets",),
 )
 

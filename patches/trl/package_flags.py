@@ -18,6 +18,7 @@ PATCH = Patch(
     symptom="No module named",
     errors=("trl/ >> No module named '(mergekit|llm_blender|weave|vllm|vllm_ascend)'",),
     remedy="Upgrade to trl 0.29 or later.",
+    upstream=("modelscope/ms-swift#9770", "huggingface/trl#5129"),
     needs=("accelerate", "peft"),
 )
 

@@ -16,6 +16,7 @@ PATCH = Patch(
     when=("trl<0.8", "transformers>=4.46"),
     module="transformers.trainer",
     symptom="cannot unpack non-iterable NoneType object",
+    errors=("(?s)trl/trainer/.*transformers/trainer.py >> cannot unpack non-iterable NoneType object",),
     remedy="Upgrade to trl 0.8 or later.",
     needs=("accelerate", "peft", "trl==0.5.*"),
 )

@@ -26,6 +26,7 @@ PATCH = Patch(
     module="trl",
     symptom=("other rows", "another loss"),
     remedy="Cut the prompts in the dataset, and pass ref_model.",
+    upstream=("huggingface/trl#4808",),
     also=(
         "trl.trainer.dpo_trainer",
         "trl.trainer.kto_trainer",

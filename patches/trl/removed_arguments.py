@@ -28,6 +28,7 @@ PATCH = Patch(
         r"'(SFT|DPO|Model)Config' object has no attribute '{fields:\w+Config}'",
     ),
     remedy="Use the fields that docs/removed.md names.",
+    upstream=("stanfordnlp/dspy#9361",),
     also=(
         "trl.trainer.sft_config",
         "trl.trainer.dpo_config",

@@ -23,6 +23,7 @@ PATCH = Patch(
         r"module '?trl[\w.]*'? has no attribute '?{names:trl.*}\b|No module named 'trl.(core|commands)'",
     ),
     remedy="Use completion_only_loss, clone_chat_template, packing=True and trl.experimental.",
+    upstream=("huggingface/trl#3827",),
     also=("trl.import_utils", "trl.models.utils", "trl.trainer.utils"),
     needs=("transformers", "datasets"),
 )

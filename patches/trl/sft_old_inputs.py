@@ -38,6 +38,7 @@ PATCH = Patch(
         "to `lm_head`",
     ),
     remedy="Pass a datasets.Dataset with one text column, and a formatting_func for one row.",
+    upstream=("huggingface/trl#3583", "huggingface/trl#3147"),
     needs=("datasets", "peft"),
 )
 

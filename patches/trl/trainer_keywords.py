@@ -35,6 +35,7 @@ PATCH = Patch(
         r"create_model_card\(\) got an unexpected keyword argument",
     ),
     remedy="Set them on SFTConfig, DPOConfig or RewardConfig, and pass processing_class.",
+    upstream=("huggingface/trl#2853", "huggingface/trl#2162"),
     also=(
         "trl.trainer.sft_trainer",
         "trl.trainer.dpo_trainer",

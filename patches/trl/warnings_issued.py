@@ -15,6 +15,7 @@ PATCH = Patch(
     symptom="has no attribute 'warnings_issued'",
     errors=("has no attribute 'warnings_issued'",),
     remedy="Upgrade to trl 0.27 or later.",
+    upstream=("unslothai/unsloth#7854",),
     needs=("accelerate", "peft"),
 )
 

@@ -8,11 +8,10 @@ from collections import Counter
 from typing import Any
 
 from compatshim.conflicts import CONFLICTS
+from tools.markdown import filled, table
 from tools.pairs import picture, record
-from tools.patch_table import table
 
 PAGE, PICTURE = record.DATA.with_suffix(".md"), record.DATA.with_suffix(".svg")
-GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def figures(data: dict[str, Any]) -> str:
@@ -37,14 +36,13 @@ def figures(data: dict[str, Any]) -> str:
     return f"{summary}\n{table(['Pairs', *columns.values()], lines)}"
 
 
-def guards(data: dict[str, Any]) -> str:
+def guards() -> str:
     rows = ([f"`{c.user}` and `{c.used}`", c.cause[0].upper() + c.cause[1:], f"`{c.cure}`"] for c in CONFLICTS)
     return table(["Pair", "Cause", "Install"], rows)
 
 
 def render(data: dict[str, Any]) -> str:
-    sections = {"figures": figures, "guards": guards}
-    return GENERATED.sub(lambda found: found[1] + sections[found[2]](data) + found[3], PAGE.read_text(encoding="utf-8"))
+    return filled(PAGE, {"figures": figures(data), "guards": guards()})
 
 
 def main() -> None:
