@@ -27,6 +27,7 @@ PATCH = Patch(
     errors=(
         "accelerate/ >> train_micro_batch_size_per_gpu|properly initialize your accelerator",
         "AcceleratorState has already been initialized and cannot be changed",
+        "'AcceleratorState' object has no attribute 'mixed_precision'",
     ),
     remedy="Pass Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=...)).",
     upstream=("huggingface/trl#2388",),

@@ -5,6 +5,7 @@ Without a `task_type` it finds none, so `evaluate()` gives no loss and no metric
 
 from __future__ import annotations
 
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,12 @@ PATCH = Patch(
 )
 
 say = announcer(__name__)
+_corrected: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def apply(edit: Editor) -> None:
     edit.wrap("Trainer.__init__", ask_the_base_model)
+    edit.wrap("Trainer.evaluation_loop", tell_at_first_use)
 
 
 def ask_the_base_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -37,8 +40,13 @@ def ask_the_base_model(original: Original, trainer: Any, *args: Any, **kwargs: A
         trainer.can_return_loss = trainer.can_return_loss or can_return_loss(base)
         if trainer.args.label_names is None and not trainer.label_names:
             trainer.label_names = find_labels(base)
-            if trainer.label_names and trainer.eval_dataset is not None:
-                say(f"the peft model hides its labels from Trainer; evaluation now uses {trainer.label_names}.")
+            _corrected.add(trainer)
+
+
+def tell_at_first_use(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    if trainer in _corrected and trainer.label_names:
+        say(f"the peft model hides its labels from Trainer; evaluation now uses {trainer.label_names}.")
+    return original(trainer, *args, **kwargs)
 
 
 def reproduce(device: str, folder: Path) -> None:

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, Original, Patch, announcer
+from compatshim.patch import Editor, Original, Patch, announcer, marker
 
 PATCH = Patch(
     summary="Restore Trainer's RNG state on another number of processes, or from a CPU run.",
@@ -26,6 +26,7 @@ PATCH = Patch(
 )
 
 say = announcer(__name__)
+took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
@@ -45,6 +46,7 @@ def load_nearest_file(original: Original, trainer: Any, checkpoint: str | None) 
     if not saved or Path(checkpoint, expected).is_file():
         load_without_gpu_state(original, trainer, checkpoint)
         return
+    took_effect()
     with tempfile.TemporaryDirectory() as renamed:  # Trainer's own loader reads it, with its own safety checks
         nearest = saved[rank % len(saved)]
         shutil.copyfile(nearest, Path(renamed, expected))
