@@ -11,6 +11,7 @@ CHUNK = 1 << 20
 BEFORE, AFTER = 1 << 16, 1 << 11  # how much is kept round an error: its traceback, and its message
 ERROR = re.compile(rb"E(?:rror|xception)(?=:)")
 COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,32}[A-Za-z]")
+NO_BREAK_SPACE = "\xa0".encode()  # in a traceback that was copied from a web page
 RANK = re.compile(rb"\[(?:rank|default)?\d+\]:")
 NAME_BACKWARDS = re.compile(rb"[\w.]*")
 
@@ -50,8 +51,8 @@ def errors(stream: BinaryIO) -> Iterator[Error]:
         chunk = stream.read(CHUNK)
         # Without its zero bytes, UTF-16 of either order reads as ASCII.
         text = kept + chunk.replace(b"\0", b"").replace(b"\r", b"\n")
-        if b"\x1b" in text:
-            text = text[:searched] + COLOUR.sub(b"", text[searched:])
+        if b"\x1b" in text or b"\xa0" in text:
+            text = text[:searched] + COLOUR.sub(b"", text[searched:]).replace(NO_BREAK_SPACE, b" ")
         end = max(len(text) - AFTER, searched) if chunk else len(text)
         for found in ERROR.finditer(text, searched):
             if found.start() >= end:

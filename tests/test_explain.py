@@ -32,13 +32,24 @@ def of_rank(rank, text):
         RNG.replace("\n", "\r\n"),
         RNG.replace("\n", " "),
         RNG.replace("/", "\\"),
+        RNG.replace(" ", "\xa0"),
         RNG.encode("utf-16"),
         RNG.encode("utf-16-be"),
         b"\xff\x00\x80 10%|##  | 1/10\r" + RNG.encode().rstrip(),
         RNG.replace("IndexError", "\x1b[1;35mIndexError\x1b[0m").replace("random", "\x1b[32mrandom\x1b[0m"),
         "".join(line for lines in zip(*(of_rank(rank, RNG) for rank in range(8))) for line in lines),
     ],
-    ids=["CRLF", "one line", "Windows", "UTF-16", "UTF-16 without a mark", "stray bytes", "colour", "eight ranks"],
+    ids=[
+        "CRLF",
+        "one line",
+        "Windows",
+        "web page",
+        "UTF-16",
+        "UTF-16 without a mark",
+        "stray bytes",
+        "colour",
+        "eight ranks",
+    ],
 )
 def test_logs_as_people_have_them(log):
     assert answers(log) == ["torch.rng_fewer_gpus"]
