@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from compatshim import versions
 from compatshim.editor import Editor
 from compatshim.effects import Mark, announcer, marker
 from compatshim.era import OldDefault
@@ -45,6 +46,11 @@ class Patch:
     @property
     def on_by_default(self) -> bool:
         return self.kind != "opt-in" and not self.written_for
+
+    @property
+    def in_range(self) -> bool:
+        """A reproducer must pass where the fault is absent, so it checks the patch's own conduct only if this holds."""
+        return versions.refusal(self.when) is None
 
     @property
     def links(self) -> list[str]:

@@ -49,6 +49,8 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import models, workloads
 
     workloads.check("trainer", device, folder)
+    if not PATCH.in_range:
+        return
 
     accelerator, model = Accelerator(cpu=device == "cpu"), models.mlp()
     parallel = torch.nn.DataParallel(model)

@@ -15,14 +15,18 @@ from .._lending import Loans, placeholders
 PATCH = Patch(
     summary="Import a newer peft or transformers beside an older accelerate.",
     kind="crash",
-    when=("accelerate<1.2", "peft>=0.15 or transformers>=4.43,<4.45 or transformers==5.0.*"),
+    when=(
+        "accelerate<1.2",
+        "accelerate<0.32 or transformers==5.0.*",
+        "peft>=0.15 or transformers>=4.43,<4.45 or transformers==5.0.*",
+    ),
     module="accelerate",
     symptom="cannot import name",
     errors=(r"/(peft|trl|transformers)/ >> cannot import name '(?!{names:accelerate.*}')\w+' from 'accelerate",),
     remedy="Upgrade to accelerate 1.2 or later.",
     upstream=("VectorSpaceLab/OmniGen#210",),
     also=("accelerate.utils", "accelerate.utils.memory", "accelerate.utils.modeling"),
-    needs=("peft", "transformers"),
+    needs=("peft", "transformers", "transformers<4.52 or torch>=2.6"),
 )
 
 

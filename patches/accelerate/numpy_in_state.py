@@ -50,5 +50,6 @@ def reproduce(device: str, folder: Path) -> None:
 
     resumes.accelerate_resume(device, folder, tampering.as_the_other_numpy).require()
     resumes.accelerate_resume(device, folder, cosine=numpy.cos).require()
-    with oracle.stopped("Weights only load failed"):
-        resumes.accelerate_resume(device, folder, lambda at: tampering.add_object(at / "optimizer.bin"))
+    if PATCH.in_range:
+        with oracle.stopped("Weights only load failed"):
+            resumes.accelerate_resume(device, folder, lambda at: tampering.add_object(at / "optimizer.bin"))

@@ -55,6 +55,8 @@ def reproduce(device: str, folder: Path) -> None:
             modes.append("eval")
 
     optimizer = Accelerator(cpu=device == "cpu").prepare(ScheduleFree(models.mlp().parameters(), lr=0.1))
+    if not hasattr(optimizer, "train"):  # before 0.30
+        return
     optimizer.train()
     optimizer.eval()
     assert modes == ["train", "eval"], f"an optimizer that has modes got {modes}"

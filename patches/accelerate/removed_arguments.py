@@ -80,6 +80,6 @@ def reproduce(device: str, folder: Path) -> None:
     old = {"dispatch_batches": False, "split_batches": True, "even_batches": False}
     accelerator = Accelerator(cpu=device == "cpu", dataloader_config=config, **old)
     assert {name: getattr(accelerator, name) for name in old} == old and accelerator.use_seedable_sampler
-    assert not config.split_batches, "the script's own config was changed"
+    assert not (PATCH.in_range and config.split_batches), "the script's own config was changed"
     assert Accelerator(cpu=device == "cpu", split_batches=True).split_batches
     assert DistributedType.TPU is DistributedType.XLA and not accelerator.use_fp16

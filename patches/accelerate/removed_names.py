@@ -11,7 +11,7 @@ from .._names import OldNames, installed, moved, value
 PATCH = Patch(
     summary="Import the names that accelerate has renamed or removed.",
     kind="crash",
-    when=("accelerate>=0.28",),
+    when=("accelerate>=0.21",),
     module="accelerate",
     symptom="cannot import name",
     errors=("cannot import name '{names:accelerate.*}' from 'accelerate",),

@@ -9,15 +9,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from compatshim.patch import Editor, NotNeeded, Original, Patch, marker
+from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Keep an Accelerator working after a later TrainingArguments.",
     kind="crash",
-    when=("accelerate>=0.30", "transformers>=4.30"),
+    when=("accelerate>=0.21", "transformers>=4.30"),
     module="transformers.training_args",
     also=("accelerate.state", "accelerate.accelerator"),
-    symptom="_reset_state()",
+    symptom=("_reset_state()", "'AcceleratorState' object has no attribute"),
     errors=(r"AcceleratorState` object has no attribute .*_reset_state\(\)",),
     remedy="Make the TrainingArguments before the Accelerator.",
     upstream=("huggingface/transformers#35702", "huggingface/accelerate#1809"),
@@ -39,9 +39,12 @@ def apply(edit: Editor) -> None:
 
 
 def apply_to_state(edit: Editor) -> None:
-    if not edit.has("AcceleratorState.__getattr__"):
-        raise NotNeeded("AcceleratorState has no __getattr__")
+    edit.add("AcceleratorState.__getattr__", no_such_attribute)  # the earliest releases have none
     edit.wrap("AcceleratorState.__getattr__", put_the_state_back)
+
+
+def no_such_attribute(state: Any, name: str) -> Any:
+    raise AttributeError(f"'{type(state).__name__}' object has no attribute '{name}'")
 
 
 def shared_states() -> Snapshot:

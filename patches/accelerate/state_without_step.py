@@ -51,7 +51,7 @@ def reproduce(device: str, folder: Path) -> None:
 
     def drop_the_step(saved: Path) -> None:
         states = torch.load(saved / "random_states_0.pkl")
-        del states["step"]
+        states.pop("step", None)
         torch.save(states, saved / "random_states_0.pkl")
 
     resumes.accelerate_resume(device, folder, drop_the_step).require()

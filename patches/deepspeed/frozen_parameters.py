@@ -12,13 +12,13 @@ from typing import Any
 from compatshim.patch import Editor, NotNeeded, Original, Patch, marker
 
 PATCH = Patch(
-    summary="Save an adapter under ZeRO-3 with transformers 5 and a DeepSpeed older than 0.13.5.",
+    summary="Save an adapter under ZeRO-3 with transformers 5 and a DeepSpeed older than 0.13.2.",
     kind="crash",
-    when=("deepspeed<0.13.5", "transformers>=5"),
+    when=("deepspeed<0.13.2", "transformers>=5"),
     module="deepspeed.runtime.engine",
     symptom="unexpected keyword argument 'exclude_frozen_parameters'",
     errors=("unexpected keyword argument 'exclude_frozen_parameters'",),
-    remedy="Upgrade to DeepSpeed 0.13.5 or later.",
+    remedy="Upgrade to DeepSpeed 0.13.2 or later.",
     cost="Rank 0 holds the whole model in CPU memory while it saves.",
     needs=("accelerate", "peft"),
     ranks=2,

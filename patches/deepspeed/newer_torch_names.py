@@ -66,4 +66,4 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import workloads
 
     workloads.check("zero3", device, folder)  # the stage whose linear layers have the decorators
-    assert not hasattr(torch.library, "custom_op"), "a probe takes this torch for a newer one"
+    assert not (PATCH.in_range and hasattr(torch.library, "custom_op")), "a probe takes this torch for a newer one"

@@ -34,5 +34,6 @@ def reproduce(device: str, folder: Path) -> None:
     import numpy
     from deepspeed.autotuning import scheduler
 
-    assert scheduler.BUFSIZE == 8192, "not the value that NumPy 1 had"
-    assert not hasattr(numpy, "BUFSIZE"), "a probe takes NumPy 2 for NumPy 1"
+    if PATCH.in_range:
+        assert scheduler.BUFSIZE == 8192, "not the value that NumPy 1 had"
+        assert not hasattr(numpy, "BUFSIZE"), "a probe takes NumPy 2 for NumPy 1"

@@ -47,5 +47,6 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof.setups import engine_for
 
     workloads.check("zero3", device, folder)
-    with oracle.stopped("validation error", "reduce_bucket_size"):
-        engine_for(models.mlp(), 3, zero={"reduce_bucket_size": 100.5})
+    if PATCH.in_range:
+        with oracle.stopped("validation error", "reduce_bucket_size"):
+            engine_for(models.mlp(), 3, zero={"reduce_bucket_size": 100.5})

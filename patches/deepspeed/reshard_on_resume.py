@@ -35,7 +35,7 @@ PATCH = Patch(
     upstream=("deepspeedai/DeepSpeed#2898",),
     cost="Up to twice the checkpoint's size beside it until it is loaded, on a disk that all ranks see, and two "
     "collectives in which they wait for rank 0.",
-    needs=("transformers", "accelerate"),
+    needs=("deepspeed>=0.15", "transformers", "accelerate"),
     ranks=2,
     harness="deepspeed",
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,8 @@ def node_of(tensor: Any) -> Any:
     took_effect()
     if tensor.grad_fn is not None or not tensor.requires_grad:
         return tensor.grad_fn
-    ((accumulator, _),) = tensor.expand_as(tensor).grad_fn.next_functions
+    with sys.modules["torch"].enable_grad():  # some releases ask from inside the backward pass
+        ((accumulator, _),) = tensor.expand_as(tensor).grad_fn.next_functions
     return accumulator
 
 

@@ -45,6 +45,8 @@ def reproduce(device: str, folder: Path) -> None:
 
     for mode in oracle.each("zero2", "zero3"):
         resumes.deepspeed_resume(device, folder / mode, mode).require()
+    if not PATCH.in_range:
+        return
     engine = resumes.adam_engine(1, models.mlp())
     engine.save_checkpoint(str(folder / "foreign"), client_state={"object": tampering.Foreign()})
     with oracle.stopped("Weights only load failed", "Foreign"):

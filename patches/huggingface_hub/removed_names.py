@@ -83,10 +83,12 @@ def reproduce(device: str, folder: Path) -> None:
     from huggingface_hub import HfFolder, cached_download, hf_hub_url
     from huggingface_hub.constants import hf_cache_home
 
-    assert not hasattr(huggingface_hub, "cached_download"), "a probe takes this release for an old one"
     assert hf_cache_home == os.environ["HF_HOME"]
     os.environ["HF_TOKEN"] = "made-up"
     assert HfFolder.get_token() == "made-up"
+    if not PATCH.in_range:  # the real function has another cache
+        return
+    assert not hasattr(huggingface_hub, "cached_download"), "a probe takes this release for an old one"
 
     repository, commit = folder / "datasets--someone--words", "a" * 40
     for name, text in {"refs/refs/pr/1": commit, f"snapshots/{commit}/in here/words.txt": "cached"}.items():

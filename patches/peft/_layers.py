@@ -1,4 +1,4 @@
-"""The LoRA layers whose merge adds a dense change to one weight."""
+"""An adapter's layers and names, on any release of peft."""
 
 from __future__ import annotations
 
@@ -12,11 +12,20 @@ HALF = (torch.bfloat16, torch.float16)
 
 
 def mergeable_classes(edit: Editor) -> list[str]:
-    """Their names in peft.tuners.lora.layer. The convolutions share a base class from peft 0.14."""
-    return ["Linear", "Embedding", "_ConvNd" if edit.has("_ConvNd") else "Conv2d"]
+    """The layers of peft.tuners.lora whose merge adds a dense change. The convolutions share a base class from 0.14."""
+    return ["Linear", "Embedding", "layer._ConvNd" if edit.has("layer._ConvNd") else "Conv2d"]
+
+
+def base_of(layer: Any) -> Any:
+    return layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer  # before 0.7, it is its own
+
+
+def active_adapters(model: Any) -> list[str]:
+    active = getattr(model, "active_adapter", [])
+    return [active] if isinstance(active, str) else active if isinstance(active, list) else []
 
 
 def half_weight(layer: Any) -> torch.nn.Parameter | None:
     """The base weight, if it is an ordinary tensor in half precision: not quantized, a DTensor or offloaded."""
-    weight: Any = getattr(layer.get_base_layer(), "weight", None)
+    weight: Any = getattr(base_of(layer), "weight", None)
     return weight if type(weight) is torch.nn.Parameter and weight.dtype in HALF and not weight.is_meta else None

@@ -8,11 +8,12 @@ from typing import Any
 from compatshim.patch import Editor, Original, Patch, announcer, marker
 
 from .. import _ranks
+from ._layers import active_adapters
 
 PATCH = Patch(
     summary="Stop a save that would write an empty adapter, and a load that matches no key.",
     kind="guard",
-    when=("peft>=0.7",),
+    when=("peft>=0.5",),
     module="peft.utils.save_and_load",
     also=("peft.peft_model",),
     symptom="it went on without an error",
@@ -47,7 +48,7 @@ def refuse_an_empty_save(original: Original, model: Any, state_dict: Any = None,
             "stage3_gather_16bit_weights_on_model_save, or call model.save_pretrained() on every rank.",
             advice=True,
         )
-    elif not picked and kwargs.get("adapter_name", "default") not in model.active_adapters:
+    elif not picked and kwargs.get("adapter_name", "default") not in active_adapters(model):
         say(
             f"the inactive adapter '{kwargs.get('adapter_name')}' is being written empty: the state dict lacks it.",
             advice=True,
@@ -67,7 +68,7 @@ def refuse_an_empty_load(
 ) -> Any:
     keys = list(peft_model_state_dict)
     result = original(model, peft_model_state_dict, adapter_name, *args, **kwargs)
-    if model.peft_config[adapter_name].is_prompt_learning:  # peft loads those by itself, and strictly
+    if hasattr(model.peft_config[adapter_name], "num_virtual_tokens"):  # peft loads prompts by itself, and strictly
         return result
     if not keys and _ranks.rank() == 0:  # under FSDP2 the other ranks are given nothing
         took_effect()

@@ -11,7 +11,7 @@ from compatshim.patch import Editor, Original, Patch, marker
 PATCH = Patch(
     summary="Let LoRA train under FSDP on a model without _no_split_modules.",
     kind="crash",
-    when=("peft>=0.7,<0.14",),
+    when=("peft>=0.5,<0.14",),
     module="peft.utils.other",
     symptom="Could not find the transformer layer class",
     errors=("peft/ >> Could not find the transformer layer class",),

@@ -18,14 +18,13 @@ import torch
 from compatshim.patch import Editor, Original, Patch, announcer
 
 from .._shadow import shadowed
-from ._layers import half_weight, mergeable_classes
+from ._layers import base_of, half_weight, mergeable_classes
 
 PATCH = Patch(
     summary="Warn when a merge into half precision loses much of the adapter.",
     kind="guard",
-    when=("peft>=0.7",),
-    module="peft.tuners.lora.layer",
-    also=("peft.tuners.lora.model",),
+    when=("peft>=0.5",),
+    module="peft.tuners.lora",
     symptom="the user was not told",
     remedy="Keep the adapter unmerged, or merge into float32 weights and keep them so.",
     upstream=("huggingface/peft#1388",),
@@ -48,10 +47,6 @@ class Tally:
 def apply(edit: Editor) -> None:
     for name in mergeable_classes(edit):
         edit.wrap(f"{name}.merge", measure_the_layer)
-    edit.also("peft.tuners.lora.model", apply_to_the_model)
-
-
-def apply_to_the_model(edit: Editor) -> None:
     for name in ("merge_and_unload", "merge_adapter"):
         edit.wrap(f"LoraModel.{name}", measure_the_model)
 
@@ -98,7 +93,7 @@ def measure_the_layer(original: Original, layer: Any, *args: Any, **kwargs: Any)
         with shadowed(layer, "get_delta_weight", record_change):
             result = original(layer, *args, **kwargs)
         if changes:
-            wanted, got = torch.stack([*changes.values()]).sum(0), sample(layer.get_base_layer().weight) - before
+            wanted, got = torch.stack([*changes.values()]).sum(0), sample(base_of(layer).weight) - before
             scale = weight.numel() / before.numel()
             tally.kept += scale * float((got * wanted).sum())
             tally.wanted += scale * float((wanted * wanted).sum())

@@ -11,9 +11,9 @@ from .._names import OldNames, installed, moved
 PATCH = Patch(
     summary="Import the names that peft has moved, renamed or removed.",
     kind="crash",
-    when=("peft>=0.10",),
+    when=("peft>=0.5",),
     module="peft",
-    symptom="cannot import name 'prepare_model_for_int8_training'",
+    symptom="cannot import name",
     errors=("cannot import name '{names:peft.*}' from 'peft",),
     remedy="Use prepare_model_for_kbit_training, and import the rest from peft itself.",
     upstream=("huggingface/peft#1583",),

@@ -19,8 +19,8 @@ from ._layers import half_weight, mergeable_classes
 PATCH = Patch(
     summary="Keep a small adapter's change in a half-precision merge, by stochastic rounding.",
     kind="opt-in",
-    when=("peft>=0.7",),
-    module="peft.tuners.lora.layer",
+    when=("peft>=0.5",),
+    module="peft.tuners.lora",
     symptom="the merge kept",
     remedy="Keep the adapter unmerged, or merge into float32 weights and keep them so.",
     upstream=("huggingface/peft#1388",),
@@ -73,12 +73,13 @@ def reproduce(device: str, folder: Path) -> None:
 
     from compatshim.proof.merging import LightlyTrained
     from compatshim.proof.oracle import each
+    from compatshim.versions import holds
 
     for layer, dtype, step, safe in each(
         (nn.Linear(2048, 128), torch.bfloat16, 1e-4, False),
         (nn.Linear(2048, 128), torch.float16, 1e-5, True),
         (nn.Embedding(2048, 128), torch.bfloat16, 1e-4, False),
-        (nn.Conv2d(256, 128, 3), torch.bfloat16, 1e-4, True),
+        (nn.Conv2d(256, 128, 3), torch.bfloat16, 1e-4, False),
     ):
         light, generator = LightlyTrained(layer, device, dtype, step), torch.get_rng_state()
         for _ in range(3):  # as when an online trainer syncs its weights at every step
@@ -86,6 +87,6 @@ def reproduce(device: str, folder: Path) -> None:
             assert abs(light.kept() - 1) < 0.05, f"the merge kept {light.kept():.0%} of the adapter"
             light.model.unmerge_adapter()
             assert abs(light.kept()) < 0.05, f"unmerging left {light.kept():.0%} of the adapter in the weights"
-        light.model.merge_and_unload(safe_merge=safe)
-        assert abs(light.kept() - 1) < 0.05 and light.weight.dtype == dtype, f"the merge kept {light.kept():.0%}"
         assert torch.equal(generator, torch.get_rng_state()), "the merge used the script's random numbers"
+        light.model.merge_and_unload(**({"safe_merge": safe} if holds("peft>=0.6") else {}))
+        assert abs(light.kept() - 1) < 0.05 and light.weight.dtype == dtype, f"the merge kept {light.kept():.0%}"

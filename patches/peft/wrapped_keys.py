@@ -15,10 +15,12 @@ import torch
 
 from compatshim.patch import Editor, Original, Patch, announcer
 
+from ._layers import active_adapters
+
 PATCH = Patch(
     summary="Save and load an adapter whose keys come from DDP or torch.compile, or were filtered twice.",
     kind="silent",
-    when=("peft>=0.7",),
+    when=("peft>=0.5",),
     module="peft.utils.save_and_load",
     symptom=("is not the adapter that was trained", "would hold no weights"),
     remedy="Call save_pretrained on the unwrapped model, without a state_dict.",
@@ -83,11 +85,6 @@ def speller(model: torch.nn.Module) -> Callable[[str], str]:
     return spell
 
 
-def active_adapters(model: Any) -> list[str]:
-    active = getattr(model, "active_adapter", [])
-    return [active] if isinstance(active, str) else active if isinstance(active, list) else []
-
-
 def names_with_the_adapter(model: torch.nn.Module, adapter: str) -> dict[str, str]:
     """Each of the adapter's parameters, by the name that it has in a saved file."""
     names = {HIDDEN_BY_STATE_DICT.sub("", name) for name, _ in model.named_parameters(remove_duplicate=False)}
@@ -109,9 +106,9 @@ def reproduce(device: str, folder: Path) -> None:
         oracle.plain_loop(model, [models.tokens(2).to(device)], models.causal_loss)
         wanted, parallel = adapters.logits(model), torch.nn.parallel.DistributedDataParallel(model)
         for source in (parallel, torch.compile(model), torch.compile(parallel)):
-            model.save_pretrained(str(folder), state_dict=source.state_dict())
+            model.save_pretrained(str(folder), safe_serialization=True, state_dict=source.state_dict())
             adapters.assert_holds(folder, wanted)
-        model.save_pretrained(str(folder), state_dict=get_peft_model_state_dict(model))
+        model.save_pretrained(str(folder), safe_serialization=True, state_dict=get_peft_model_state_dict(model))
         adapters.assert_holds(folder, wanted)
         adapters.assert_holds(folder, wanted, base=torch.compile(models.llama()))
 
@@ -121,9 +118,9 @@ def reproduce(device: str, folder: Path) -> None:
 
         unfiltered = model.state_dict()
         model.state_dict = lambda model=model, state=unfiltered: get_peft_model_state_dict(model, state)
-        model.save_pretrained(str(folder))
+        model.save_pretrained(str(folder), safe_serialization=True)
         adapters.assert_holds(folder, wanted)
 
-    models.with_lora(torch.compile(models.llama())).save_pretrained(str(folder))
+    models.with_lora(torch.compile(models.llama())).save_pretrained(str(folder), safe_serialization=True)
     assert not any("_orig_mod" in key for key in load_file(file)), "the file loads only into a compiled model"
     adapters.assert_holds(folder, adapters.logits(models.with_lora(models.llama())))

@@ -13,7 +13,7 @@ from .. import _zero
 PATCH = Patch(
     summary="Merge an adapter whose weights ZeRO-3 has partitioned.",
     kind="silent",
-    when=("peft>=0.7", "deepspeed"),
+    when=("peft>=0.5", "deepspeed"),
     module="peft",
     symptom="the merged model",
     remedy="Save the adapter, and merge it in a process without DeepSpeed.",
@@ -47,6 +47,7 @@ def reproduce(device: str, folder: Path) -> None:
 
     from compatshim.proof import adapters, models, oracle
     from compatshim.proof.setups import engine_for
+    from compatshim.versions import holds
 
     for resident_below, safe in oracle.each((0, False), (100, True), (10**6, False)):
         model, twin, _ = adapters.trained_under_zero(
@@ -54,7 +55,8 @@ def reproduce(device: str, folder: Path) -> None:
         )
         model.merge_adapter()
         model.unmerge_adapter()
-        merged, wanted = model.merge_and_unload(safe_merge=safe), oracle.weights(twin.merge_and_unload())
+        options = {"safe_merge": safe} if holds("peft>=0.6") else {}
+        merged, wanted = model.merge_and_unload(**options), oracle.weights(twin.merge_and_unload())
         for _ in range(2):  # the first gather frees what was resident, so the second reads the slices
             assert oracle.distance(oracle.weights(merged), wanted) < 1e-4, "the merged model lacks the adapter"
 

@@ -14,7 +14,7 @@ from .. import _zero
 PATCH = Patch(
     summary="Save an adapter whose weights ZeRO-3 has partitioned; stop a save on one rank only.",
     kind="silent",
-    when=("peft>=0.7", "deepspeed"),
+    when=("peft>=0.5", "deepspeed"),
     module="peft.utils.save_and_load",
     symptom=("is not the adapter that was trained", "zero-length tensors"),
     remedy="Save through trainer.save_model(), or pass state_dict=accelerator.get_state_dict(model).",

@@ -20,7 +20,7 @@ from .._shadow import shadowed
 PATCH = Patch(
     summary="Keep an adapter that is loaded after DeepSpeed has started.",
     kind="silent",
-    when=("peft>=0.7", "deepspeed"),
+    when=("peft>=0.5", "deepspeed"),
     module="peft.utils.save_and_load",
     also=("deepspeed.runtime.engine",),
     symptom="the weights differ",

@@ -1,7 +1,8 @@
 """transformers 4.51 reads its RNG file with `weights_only=True`, and lets NumPy's array through only from torch 2.6.
 
 The array is written as a list, which the restricted loader reads and NumPy takes just the same. The loader is left as
-it is, so a checkpoint that was written without compatshim still needs torch 2.6.
+it is, so a checkpoint that was written without compatshim still needs a later torch. From torch 2.4,
+`transformers.numpy_in_checkpoint` lets the array through instead.
 """
 
 from __future__ import annotations
@@ -15,9 +16,9 @@ from compatshim.patch import Editor, Original, Patch, marker
 from .._shadow import shadowed
 
 PATCH = Patch(
-    summary="Write checkpoints that transformers 4.51 can resume before torch 2.6.",
+    summary="Write checkpoints that transformers 4.51 can resume before torch 2.4.",
     kind="crash",
-    when=("transformers==4.51.*", "torch<2.6"),
+    when=("transformers==4.51.*", "torch<2.4"),
     module="transformers.trainer",
     symptom="Weights only load failed",
     errors=("_load_rng_state >> Weights only load failed",),

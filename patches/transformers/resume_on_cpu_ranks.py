@@ -16,7 +16,7 @@ PATCH = Patch(
     kind="crash",
     when=("transformers>=4.30,<5.18", "accelerate>=0.29"),
     module="transformers.trainer",
-    symptom="tagged with cpu:0",
+    symptom=("tagged with cpu:0", "HPU device module is not loaded"),
     errors=("tagged with cpu:0",),
     remedy="Upgrade to transformers 5.18 or later.",
     ranks=2,

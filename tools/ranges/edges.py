@@ -65,7 +65,9 @@ def pins_over_the_stack(stack: str, chosen: Iterable[str]) -> list[str] | None:
     """`chosen`, and whatever else must move for them, as uv resolves it. None if they clash."""
     usual, chosen = stacks.pins_of(stack), list(chosen)
     torch = [] if "torch" in _by_name(*chosen) else [pin for pin in usual if pin.startswith("torch==")]
-    found = releases.resolved(stack, [*chosen, *torch, *LIBRARIES, "datasets", "rich"])
+    early_five = versions.satisfies(_by_name(*usual, *chosen)["transformers"], ">=5,<5.13")
+    kernels = ["kernels<0.13"] if early_five and stack == "2026" else []  # a later one stops their import
+    found = releases.resolved(stack, [*chosen, *torch, *kernels, *LIBRARIES, "datasets", "rich"])
     moved = (pin for pin in found if pin.partition("+")[0] not in usual and not pin.startswith(stacks.TORCH_BRINGS))
     return list(moved) if found else None
 
