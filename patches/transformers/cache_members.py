@@ -15,11 +15,12 @@ from compatshim.patch import Editor, Original, Patch, marker
 from compatshim.trigger import LIBRARIES
 
 from .._members import compiling, restore_members
+from ._model_code import takes
 
 PATCH = Patch(
     summary="Give caches back their transformers 4 interface.",
     kind="crash",
-    when=("transformers>=4.56",),
+    when=("transformers>=4.49",),
     module="transformers.cache_utils",
     symptom="has no attribute",
     errors=(
@@ -36,10 +37,16 @@ FOR_OLD_CODE = "_for_old_model_code"  # set on a cache by transformers.custom_ge
 
 
 def apply(edit: Editor) -> None:
+    if not edit.has("DynamicLayer"):  # until 4.53, this is all that is gone
+        restore_members(
+            edit, "Cache", "transformers 4.48", {"get_max_length": lambda cache: cache.get_max_cache_shape()}
+        )
+        return
     seen = property(lambda cache: cache.get_seq_length())
     states = {f"{kind}_cache": property(functools.partial(States, kind=f"{kind}s")) for kind in ("key", "value")}
     lengths = {"seen_tokens": seen, "_seen_tokens": seen, "get_usable_length": get_usable_length}
-    restore_members(edit, "Cache", "transformers 4.55", {**states, **lengths})
+    restore_members(edit, "Cache", "transformers 4.53", lengths)
+    restore_members(edit, "Cache", "transformers 4.55", states)
     legacy = {"from_legacy_cache": classmethod(from_legacy_cache), "to_legacy_cache": to_legacy_cache}
     restore_members(edit, "Cache", "transformers 4.57", {**legacy, "get_max_cache_shape": lambda cache: None})
     if edit.has("Cache.get_max_length"):
@@ -130,7 +137,8 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import models
 
     model, rows = models.llama().to(device), models.tokens(2).to(device)
-    cache = model(rows[:, :6], use_cache=True).past_key_values
+    name = "past_key_values" if takes(model.forward, "past_key_values") else "cache"
+    cache = model(rows[:, :6], use_cache=True, **{name: DynamicCache()}).past_key_values
     assert cache.seen_tokens == cache.get_usable_length(1) == cache.key_cache[1].shape[2] == cache[0][1].shape[2] == 6
     cache.value_cache[0] = doubled = cache.value_cache[0] * 2
     assert cache[0][1] is doubled

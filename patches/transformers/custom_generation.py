@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from compatshim import versions
 from compatshim.patch import Editor, Original, Patch, marker
 
 from ._model_code import namespace, own_classes, own_method, takes, takes_any_keyword
@@ -20,7 +21,7 @@ from ._model_code import namespace, own_classes, own_method, takes, takes_any_ke
 PATCH = Patch(
     summary="Generate with model code for transformers 4, whichever cache it uses.",
     kind="crash",
-    when=("transformers>=4.54",),
+    when=("transformers>=4.52",),
     module="transformers.modeling_utils",
     symptom="has no attribute 'generate'",
     errors=("(Model|LM)' object has no attribute 'generate'",),
@@ -38,21 +39,26 @@ NEW_ARGUMENTS = ("next_sequence_length", "is_first_iteration", "cache_position",
 def apply(edit: Editor) -> None:
     def adapt(cls: type) -> None:
         if has_an_old_override(cls):
-            defining = next(own for own in own_classes(cls) if PREPARE in vars(own))
-            edit.wrap_in(defining, PREPARE, prepare_the_old_way)
-            mixin = importlib.import_module("transformers.generation.utils").GenerationMixin
-            if not issubclass(cls, mixin):
-                took_effect()
-                defining.__bases__ = (*defining.__bases__, mixin)
-
-    def adapt_the_beam_search(cls: type) -> None:
+            edit.wrap_in(defining(cls, PREPARE), PREPARE, prepare_the_old_way)
         if own_method(cls, "_reorder_cache") is not None and (has_an_old_override(cls) or has_an_old_forward(cls)):
-            defining = next(own for own in own_classes(cls) if "_reorder_cache" in vars(own))
-            edit.wrap_in(defining, "_reorder_cache", reorder_only_tuples)
+            edit.wrap_in(defining(cls, "_reorder_cache"), "_reorder_cache", reorder_only_tuples)
 
-    edit.before_construction("PreTrainedModel", adapt)
-    edit.before_construction("PreTrainedModel", adapt_the_beam_search)
-    edit.also(PATCH.also[0], restore_the_protocol)
+    edit.before_construction("PreTrainedModel", inherit_generate)
+    if versions.holds("transformers>=4.54"):  # until then, generate itself is as it was
+        edit.before_construction("PreTrainedModel", adapt)
+        edit.also(PATCH.also[0], restore_the_protocol)
+
+
+def inherit_generate(cls: type) -> None:
+    if has_an_old_override(cls):
+        mixin, own = importlib.import_module("transformers.generation.utils").GenerationMixin, defining(cls, PREPARE)
+        if not issubclass(cls, mixin):
+            took_effect()
+            own.__bases__ = (*own.__bases__, mixin)
+
+
+def defining(cls: type, method: str) -> type:
+    return next(own for own in own_classes(cls) if method in vars(own))
 
 
 def restore_the_protocol(edit: Editor) -> None:

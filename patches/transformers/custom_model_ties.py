@@ -122,7 +122,7 @@ def reproduce(device: str, folder: Path) -> None:
 
     saved = old_models.with_tuple_cache()
     saved.save_pretrained(folder)
-    classes: list[Any] = [type(saved), Unlisted, TiesByHand]
+    classes: list[Any] = [type(saved), TiesByHand, *[Unlisted] * PATCH.in_range]  # 4.57 doesn't save the last
     for cls in oracle.each(*classes):
         loaded, report = cls.from_pretrained(folder, output_loading_info=True)
         assert loaded.head.weight is loaded.words.weight and torch.equal(loaded.head.weight, saved.words.weight)

@@ -104,5 +104,7 @@ def reproduce(device: str, folder: Path) -> None:
         ) -> Any:
             return super()._pad(inputs, max_length, padding_strategy)
 
-    rows = WithoutTheKeyword()(["a dog</s>", "cat"], padding=True, add_special_tokens=False).input_ids
+    rows = WithoutTheKeyword()(
+        ["a dog</s>" if PATCH.in_range else "a dog </s>", "cat"], padding=True, add_special_tokens=False
+    ).input_ids
     assert rows == [texts.ids("a dog </s>"), texts.ids("cat <pad> <pad>")]

@@ -116,6 +116,10 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import models, oracle
 
     models.llama().half().save_pretrained(folder)
+    if not PATCH.in_range:
+        loaded = AutoModelForCausalLM.from_pretrained(folder)
+        assert loaded.dtype == torch.float32, f"the weights were left in {loaded.dtype}"
+        return
     early, cast, trained = (AutoModelForCausalLM.from_pretrained(folder).to(device) for _ in range(3))
     cast.half()
     optimizer = torch.optim.Adam(trained.parameters())

@@ -57,6 +57,8 @@ def reproduce(device: str, folder: Path) -> None:
     model = models.llama().to(device)
     model.generation_config.top_p = 0.6
     model.save_pretrained(folder)
+    if not PATCH.in_range:  # it warns, and leaves the generation config out
+        return
     saved = GenerationConfig.from_pretrained(folder)
     assert saved.top_p == 0.6 and not saved.do_sample
     model.generation_config.max_new_tokens = -1

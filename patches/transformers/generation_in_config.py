@@ -76,5 +76,6 @@ def reproduce(device: str, folder: Path) -> None:
     model.config.max_length, model.config.suppress_tokens = 11, list(range(1, models.VOCABULARY))
     assert model.generate(rows)[0, 8:].tolist() == [0, 0, 0]
     model.save_pretrained(folder)
-    assert model.config.max_length == AutoModelForCausalLM.from_pretrained(folder).generation_config.max_length == 11
+    assert AutoModelForCausalLM.from_pretrained(folder).generation_config.max_length == 11
+    assert model.config.max_length == 11 or not PATCH.in_range
     assert AutoModelForCausalLM.from_pretrained(folder, max_length=9).to(device).generate(rows).shape == (1, 9)

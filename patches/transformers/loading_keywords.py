@@ -10,7 +10,7 @@ import importlib
 from pathlib import Path
 from typing import Any
 
-from compatshim import callers
+from compatshim import callers, versions
 from compatshim.patch import Editor, Original, Patch, marker
 
 from .._fields import kept, no_effect, refused, renamed
@@ -18,7 +18,7 @@ from .._fields import kept, no_effect, refused, renamed
 PATCH = Patch(
     summary="Accept the keywords that from_pretrained has lost.",
     kind="crash",
-    when=("transformers>=5.0",),
+    when=("transformers>=4.53",),
     module="transformers.configuration_utils",
     symptom="unexpected keyword argument",
     errors=(
@@ -56,7 +56,7 @@ KEYWORDS = {
 
 
 def apply(edit: Editor) -> None:
-    restore("PreTrainedConfig", edit)
+    restore("PreTrainedConfig" if edit.has("PreTrainedConfig") else "PretrainedConfig", edit)
     edit.also(PATCH.also[0], restore_in_auto_models)
     for module, cls in zip(PATCH.also[1:], CLASSES.split()):
         edit.also(module, functools.partial(restore, cls))
@@ -73,10 +73,12 @@ def restore(cls: str, edit: Editor) -> None:
     edit.wrap(f"{cls}.from_pretrained", functools.partial(take_old_keywords, "Model" in cls))
 
 
+def lost() -> list[str]:
+    return list(KEYWORDS) if versions.holds("transformers>=5.0") else ["use_flash_attention_2"]
+
+
 def take_old_keywords(is_model: bool, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-    given = [
-        name for name in KEYWORDS if name in kwargs and (is_model or name in ("use_auth_token", "resume_download"))
-    ]
+    given = [name for name in lost() if name in kwargs and (is_model or name in ("use_auth_token", "resume_download"))]
     # Scripts for any release pass from_tf=False, which still does nothing.
     given = [name for name in given if kwargs[name] or KEYWORDS[name] is not CONVERT_FIRST]
     if not given or not callers.of_keyword().admit(f"from_pretrained({given[0]}=...)", LAST):
@@ -90,9 +92,8 @@ def take_old_keywords(is_model: bool, original: Original, /, *args: Any, **kwarg
     if old.get("use_flash_attention_2"):
         kwargs["attn_implementation"] = "flash_attention_2"
     bits = {name: True for name in ("load_in_4bit", "load_in_8bit") if old.get(name)}
-    settings = {
-        name: kwargs.pop(name) for name in list(kwargs) if is_model and name.startswith(("bnb_4bit_", "llm_int8_"))
-    }
+    owned = ("bnb_4bit_", "llm_int8_") if is_model and "load_in_4bit" in lost() else ()
+    settings = {name: kwargs.pop(name) for name in list(kwargs) if name.startswith(owned)}
     if bits and kwargs.get("quantization_config") is None:
         kwargs["quantization_config"] = importlib.import_module("transformers").BitsAndBytesConfig(**bits, **settings)
         if kwargs.get("torch_dtype") is None:
@@ -109,6 +110,8 @@ def reproduce(device: str, folder: Path) -> None:
     old = {"load_in_8bit": False, "use_auth_token": "secret", "use_flash_attention_2": False, "resume_download": True}
     loaded = AutoModelForCausalLM.from_pretrained(folder, **old).to(device)
     assert oracle.distance(oracle.weights(loaded), oracle.weights(models.llama())) == 0
+    if "use_auth_token" not in lost():
+        return
     texts.tokenizer().save_pretrained(folder)
     AutoTokenizer.from_pretrained(folder, use_auth_token="secret").save_pretrained(folder)
     assert "secret" not in (folder / "tokenizer_config.json").read_text()

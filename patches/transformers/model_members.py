@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from compatshim import versions
 from compatshim.patch import Editor, Original, Patch, marker
 
 from .._members import restore_members
@@ -17,7 +18,7 @@ from ._model_code import own_classes, takes, takes_any_keyword
 PATCH = Patch(
     summary="Give models back get_head_mask, get_extended_attention_mask and other removed methods.",
     kind="crash",
-    when=("transformers>=4.54",),
+    when=("transformers>=4.35",),
     module="transformers.modeling_utils",
     symptom="object has no attribute",
     errors=(
@@ -42,9 +43,20 @@ def apply(edit: Editor) -> None:
                 if inspect.isfunction(method) and not takes(method, "every_n_layers") and not takes_any_keyword(method):
                     edit.wrap_in(own, name, leave_out_new_defaults)
 
-    masks = (get_head_mask, get_extended_attention_mask, invert_attention_mask, _prepare_decoder_attention_mask)
-    others = (_update_causal_mask, _tie_or_clone_weights, _extract_past_from_model_output, floating_point_ops)
-    restore_members(edit, "PreTrainedModel", "transformers 4.57", {m.__name__: m for m in (*masks, *others)})
+    by_last_release: dict[str, list[Any]] = {
+        "4.34": [_prepare_decoder_attention_mask],
+        "4.48": [_extract_past_from_model_output],
+        "4.52": [_update_causal_mask],
+        "4.57": [
+            get_head_mask,
+            get_extended_attention_mask,
+            invert_attention_mask,
+            _tie_or_clone_weights,
+            floating_point_ops,
+        ],
+    }
+    for last, methods in by_last_release.items():
+        restore_members(edit, "PreTrainedModel", f"transformers {last}", {m.__name__: m for m in methods})
     edit.before_construction("PreTrainedModel", adapt)
 
 
@@ -85,7 +97,7 @@ def _prepare_decoder_attention_mask(self: Any, mask: Any, shape: Any, embeddings
 def _update_causal_mask(
     self: Any, mask: Any, embeddings: torch.Tensor, cache_position: Any = None, *_: Any, **__: Any
 ) -> Any:
-    if "flash" in str(self.config._attn_implementation):
+    if "flash" in str(getattr(self.config, "_attn_implementation", None)):
         return mask if mask is not None and not mask.all() else None
     if mask is not None and mask.dim() == 4:
         return mask
@@ -130,7 +142,9 @@ def reproduce(device: str, folder: Path) -> None:
     model, mask = models.llama(is_decoder=True).to(device), torch.tensor([[0, 1, 1]], device=device)
     hidden = [[[[True, False, True], [True, False, False]]]]
     embeddings = model.model.embed_tokens(mask[:, 1:])
-    assert (model.model._update_causal_mask(mask, embeddings, torch.tensor([1, 2]), None, False) < 0).tolist() == hidden
+    assert (model.model._prepare_decoder_attention_mask(mask, (1, 2), embeddings, 1) < 0).tolist() == hidden
+    if versions.holds("transformers>=4.53"):  # the library's own had several signatures
+        assert (model.model._update_causal_mask(mask, embeddings, torch.tensor([1, 2]), None) < 0).tolist() == hidden
     assert (model.get_extended_attention_mask(mask, (1, 2)) < 0).tolist() == hidden
     assert (model.invert_attention_mask(mask) < 0).tolist() == [[[[True, False, False]]]]
     assert model.get_head_mask(torch.tensor([1, 0]), 3).flatten().tolist() == [1, 0] * 3

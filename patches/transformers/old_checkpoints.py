@@ -111,6 +111,7 @@ def reproduce(device: str, folder: Path) -> None:
     for step in range(4):
         if step == 2:  # as transformers 4.33 left it
             save_file(plain.state_dict(), checkpoint / "model.safetensors")
+            torch.save(plain.state_dict(), checkpoint / "pytorch_model.bin")
             torch.save(optimizer.state_dict(), checkpoint / "optimizer.pt")
             torch.save(schedule.state_dict(), checkpoint / "scheduler.pt")
             (checkpoint / "trainer_state.json").write_text(

@@ -1,4 +1,4 @@
-"""Decoder layers now need `position_embeddings`, take the cache under another name, and return a bare tensor.
+"""Decoder layers need `position_embeddings`. From 4.54 they return a bare tensor, and later rename the cache.
 
 A hand-written loop over the layers crashes, or worse: its `past_key_value=` is swallowed, and `outputs[0]` is the
 first row of the batch. A call in the old form gets its position embeddings computed, its cache used, and a tuple.
@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from compatshim import callers, era
+from compatshim import callers, era, versions
 from compatshim.patch import Editor, Original, Patch, marker
 
 from .._members import compiling
@@ -23,8 +23,8 @@ from ._model_code import namespace
 PATCH = Patch(
     summary="Call a decoder layer as in transformers 4, and get a tuple.",
     kind="crash",
-    when=("transformers>=4.54",),
-    module="transformers.modeling_layers",
+    when=("transformers>=4.48",),
+    module="transformers.modeling_utils",
     symptom=("cannot unpack non-iterable NoneType", "positional arguments"),
     errors=(
         "position_embeddings >> cannot unpack non-iterable NoneType",
@@ -32,6 +32,7 @@ PATCH = Patch(
     ),
     remedy="Pass position_embeddings=model.rotary_emb(x, position_ids) and the cache by its new name; drop the [0].",
     upstream=("VectorSpaceLab/OmniGen#212",),
+    also=("transformers.modeling_layers",),
 )
 
 took_effect = marker(__name__)
@@ -42,7 +43,26 @@ _tables: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def apply(edit: Editor) -> None:
-    edit.wrap("GradientCheckpointingLayer.__call__", call_in_either_form)
+    def adapt_the_layers_in_reach(model: type) -> None:
+        for value in (value for base in model.__mro__ for value in list(namespace(base).values())):
+            if isinstance(value, type) and issubclass(value, torch.nn.Module) and is_a_rotary_decoder(value):
+                edit.wrap_in(value, "__call__", rotate_if_left_out)
+
+    if versions.holds("transformers>=4.54"):
+        edit.also(PATCH.also[0], lambda edit: edit.wrap("GradientCheckpointingLayer.__call__", call_in_either_form))
+    else:  # the layers have no common base class, and every call that brings its rotation still works
+        edit.before_construction("PreTrainedModel", adapt_the_layers_in_reach)
+
+
+def rotate_if_left_out(original: Original, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if compiling() or kwargs.get(ROTATION) is not None or not is_a_rotary_decoder(layer.__class__):
+        return original(layer, *args, **kwargs)
+    call = {**dict(zip(parameters_of(layer.__class__), args)), **kwargs}
+    attention = getattr(layer, "self_attn", None)
+    if call.get(ROTATION) is not None or attention is None or hasattr(attention, "rotary_emb"):  # it has its own
+        return original(layer, *args, **kwargs)
+    took_effect()
+    return call_the_old_way(original, layer, call)
 
 
 def call_in_either_form(original: Original, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -83,7 +103,8 @@ def call_the_old_way(original: Original, layer: Any, call: dict[str, Any]) -> tu
     ):
         call["attention_mask"] = call["attention_mask"][..., : seen + hidden.shape[1]]
     attentions: list[Any] = []
-    wanted = call.pop("output_attentions", False)
+    asks_for_them = "output_attentions" in parameters_of(layer.__class__)  # or else the attention may not compute them
+    wanted = call.get("output_attentions") if asks_for_them else call.pop("output_attentions", False)
     handle = layer.self_attn.register_forward_hook(lambda *seen: attentions.append(seen[2][1])) if wanted else None
     call.pop("padding_mask", None)
     try:
@@ -91,12 +112,16 @@ def call_the_old_way(original: Original, layer: Any, call: dict[str, Any]) -> tu
     finally:
         if handle:
             handle.remove()
-    present = (cache.layers[index].keys, cache.layers[index].values) if in_pairs and cache.layers[index:] else past
+    present = pair_in(cache, index) if in_pairs and cache.get_seq_length(index) else past
     return (
         output[0] if isinstance(output, tuple) else output,
         *attentions,
         *([present] if call.get("use_cache") else []),
     )
+
+
+def pair_in(cache: Any, index: int) -> Any:
+    return (cache.layers[index].keys, cache.layers[index].values) if hasattr(cache, "layers") else cache[index]
 
 
 def as_cache(pair: Any, index: int) -> Any:
@@ -112,13 +137,16 @@ def as_cache(pair: Any, index: int) -> Any:
 def is_a_rotary_decoder(cls: type[Any]) -> bool:
     if not cls.forward.__module__.startswith("transformers.") or not cls.__name__.endswith("DecoderLayer"):
         return False
-    return ROTATION in inspect.signature(cls.forward).parameters and rotary_class(cls) is not None
+    return ROTATION in parameters_of(cls) and rotary_class(cls) is not None
 
 
 @functools.cache
+def parameters_of(cls: type[Any]) -> list[str]:
+    return list(inspect.signature(cls.forward).parameters)[1:]
+
+
 def cache_name(cls: type[Any]) -> str:
-    parameters = inspect.signature(cls.forward).parameters
-    return next(name for name in ("cache", "past_key_values", "past_key_value") if name in parameters)
+    return next(name for name in ("cache", "past_key_values", "past_key_value") if name in parameters_of(cls))
 
 
 def rotary_class(cls: type) -> Any:
@@ -142,7 +170,8 @@ def reproduce(device: str, folder: Path) -> None:
     places, cache = torch.arange(8, device=device)[None], DynamicCache()
     mask = torch.full((8, 8), -1e9, device=device).triu(1).expand(3, 1, 8, 8)
     first, second = model.layers
-    hidden, pair = first(model.embed_tokens(rows[:, :5]), attention_mask=mask[..., :5, :], use_cache=True)
+    earlier = {"attention_mask": mask[..., :5, :], "position_ids": places[:, :5], "use_cache": True}
+    hidden, pair = first(model.embed_tokens(rows[:, :5]), past_key_value=None if PATCH.in_range else cache, **earlier)
     early, attention, _ = second(hidden, mask[..., :5, :], places[:, :5], cache, True, True, places[0, :5])
     later = {"attention_mask": mask[..., 5:, :], "position_ids": places[:, 5:]}
     hidden = first(model.embed_tokens(rows[:, 5:]), past_key_value=pair, **later)[0]

@@ -81,4 +81,4 @@ def reproduce(device: str, folder: Path) -> None:
     )
     assert early.local_rank == late.local_rank == int(os.environ["LOCAL_RANK"]), f"local_rank is {late.local_rank}"
     assert len(early.fsdp) == 0 and len(late.fsdp) == 2 and "full_shard" in late.fsdp
-    assert late.fsdp_plugin_args.get("fsdp_version", 1) == 1
+    assert getattr(late, "fsdp_plugin_args", {}).get("fsdp_version", 1) == 1

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from compatshim import callers, era
+from compatshim import callers
 from compatshim.patch import Editor, OldDefault, Original, Patch, marker
 
 from .._members import Restored, restore_members
@@ -51,7 +51,6 @@ def apply(edit: Editor) -> None:
     edit.wrap(f"{BASE}.__getattr__", hide_from_probes)
     edit.wrap(f"{BASE}.add_special_tokens", take_the_old_keyword)
     edit.wrap(f"{BASE}.apply_chat_template", return_bare_ids)
-    edit.wrap(f"{BASE}._get_padding_truncation_strategies", pad_to_the_length)
     edit.old_default(BARE_IDS)
 
 
@@ -96,17 +95,6 @@ def batch_encode_plus(self: Any, batch_text_or_text_pairs: Any, add_special_toke
     inner = rows[0][0] if rows and kwargs.get("is_split_into_words") and rows[0] else rows[0] if rows else ""
     texts = [rows] if isinstance(inner, str) else [list(side) for side in zip(*rows)]
     return self(*texts, add_special_tokens=add_special_tokens, **kwargs)
-
-
-def pad_to_the_length(original: Original, tokenizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`pad_to_max_length=True` is now swallowed, and nothing is padded."""
-    if kwargs.pop("pad_to_max_length", False) and not args and not kwargs.get("padding"):
-        took_effect()
-        era.note("pad_to_max_length", LAST)
-        kwargs["padding"] = "longest" if kwargs.get("max_length") is None else "max_length"
-        if kwargs.get("truncation") is None:
-            kwargs["truncation"] = kwargs.get("max_length") is not None
-    return original(tokenizer, *args, **kwargs)
 
 
 def prepare_seq2seq_batch(self: Any, src_texts: Any, tgt_texts: Any = None, **kwargs: Any) -> Any:
