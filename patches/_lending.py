@@ -6,8 +6,11 @@ They are lent to that library alone, and never to a probe: code that tests for a
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any, NoReturn
 
 from compatshim import callers, versions
@@ -28,6 +31,35 @@ class Loans:
     def _provide(self, module: str, name: str) -> object:
         source = self.names.get(f"{module}.{name}")
         return source() if source and is_needed_by(*self.borrowers) else MISSING
+
+
+@dataclass(frozen=True)
+class LentModule:
+    """It is in `sys.modules` only until the borrower's import has taken a name from it."""
+
+    name: str
+    borrowers: tuple[str, ...]
+    contents: Mapping[str, object]
+
+    def offer(self, edit: Editor) -> None:
+        edit.add_finder(self.name, self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name == self.name and is_needed_by(*self.borrowers) else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = self._hand_out
+
+    def _hand_out(self, name: str) -> object:
+        if name not in self.contents:
+            raise AttributeError(f"module '{self.name}' has no attribute '{name}'")
+        package, _, child = self.name.rpartition(".")
+        sys.modules.pop(self.name, None)
+        vars(sys.modules[package]).pop(child, None)
+        return self.contents[name]
 
 
 def is_needed_by(*borrowers: str) -> bool:

@@ -25,7 +25,7 @@ PATCH = Patch(
     remedy="Upgrade to torch 2.4 or DeepSpeed 0.19.8.",
     upstream=("deepspeedai/DeepSpeed#7920",),
     also=("torch._subclasses.fake_tensor", "torch.amp", "torch.library", "torch.utils._sympy.functions"),
-    needs=("accelerate", "peft", "transformers"),
+    needs=("accelerate", "peft", "transformers", "deepspeed<0.19.6 or deepspeed>=0.19.8 or torch>=2.4"),
     ranks=2,
     harness="deepspeed",
 )
@@ -38,6 +38,10 @@ def for_cuda_only(name: str) -> Callable[[], object]:
     return lambda: decorate
 
 
+def autocast_dtype(device_type: str) -> Any:
+    return getattr(sys.modules["torch"], f"get_autocast_{device_type.replace('cuda', 'gpu')}_dtype")()
+
+
 def register_nothing(*args: Any, **kwargs: Any) -> Callable[[Original], object]:
     return lambda function: placeholder("torch.library.custom_op", "2.4")()
 
@@ -46,6 +50,7 @@ REGISTRARS = ("custom_op", "register_fake", "register_autograd")
 LOANS = Loans(
     ("deepspeed",),
     {
+        "torch.get_autocast_dtype": lambda: autocast_dtype,
         **{f"torch.amp.{name}": for_cuda_only(name) for name in ("custom_fwd", "custom_bwd")},
         **{f"torch.library.{name}": lambda: register_nothing for name in REGISTRARS},
         **placeholders(
@@ -56,8 +61,7 @@ LOANS = Loans(
 
 
 def apply(edit: Editor) -> None:
-    for module in PATCH.also:
-        edit.also(module, LOANS.offer)
+    LOANS.offer(edit, PATCH.also)
 
 
 def reproduce(device: str, folder: Path) -> None:

@@ -19,7 +19,7 @@ PATCH = Patch(
     errors=("peft/ >> transformers.integrations.tensor_parallel",),
     remedy="Upgrade to peft 0.20 or later.",
     upstream=("huggingface/peft#3261",),
-    needs=("accelerate",),
+    needs=("accelerate", "transformers<5.1 or torch>=2.6"),
     ranks=2,
 )
 

@@ -16,7 +16,7 @@ from . import _checkpointing
 PATCH = Patch(
     summary="Train LoRA under DDP with gradient checkpointing.",
     kind="crash",
-    when=("transformers>=4.30,<5.0",),
+    when=("transformers>=4.30",),
     module="transformers.trainer",
     symptom="Expected to mark a variable ready only once",
     errors=("Expected to mark a variable ready only once",),

@@ -38,5 +38,7 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import oracle, workloads
 
     workloads.check("sft", device, folder)
+    if not PATCH.in_range:
+        return
     with oracle.stopped("cannot assign to field"):
         workloads.trainer("trainer", device, folder).args.seed = 1

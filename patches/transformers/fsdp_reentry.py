@@ -19,7 +19,7 @@ from .. import _fsdp
 PATCH = Patch(
     summary="Let an FSDP Trainer retry after running out of memory, train twice, or evaluate first.",
     kind="silent",
-    when=("transformers>=4.36", "accelerate", "torch>=2.1"),
+    when=("transformers>=4.31", "accelerate", "torch>=2.1"),
     module="transformers.trainer",
     symptom=("expected to be in states", "must match the size", "the losses differ"),
     errors=("fsdp/ >> expected to be in states",),
@@ -100,6 +100,7 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import reentry
     from compatshim.proof.oracle import each
     from compatshim.proof.setups import Setup
+    from compatshim.versions import holds
 
     plain = [Setup("fsdp1"), Setup("fsdp2")]
     varied = [
@@ -113,5 +114,5 @@ def reproduce(device: str, folder: Path) -> None:
     runs = [(setup, event) for setup in plain for event in reentry.EVENTS]
     runs += [(setup, event) for setup in varied for event in ("backward", "wrapping", "evaluate first")]
     for setup, event in each(*runs):
-        if setup.available:
+        if setup.available and (holds("transformers>=4.39") or not setup.lora):  # earlier, peft's policy isn't used
             reentry.check(setup, event, device, folder)

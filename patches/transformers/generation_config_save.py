@@ -61,6 +61,6 @@ def reproduce(device: str, folder: Path) -> None:
         return
     saved = GenerationConfig.from_pretrained(folder)
     assert saved.top_p == 0.6 and not saved.do_sample
-    model.generation_config.max_new_tokens = -1
-    with oracle.stopped("max_new_tokens"):
+    model.generation_config.early_stopping = "perhaps"
+    with oracle.stopped("early_stopping"):
         model.save_pretrained(folder)

@@ -71,11 +71,14 @@ def reproduce(device: str, folder: Path) -> None:
     from transformers import AutoModelForCausalLM
 
     from compatshim.proof import models
+    from compatshim.versions import holds
 
     model, rows = models.llama().to(device), models.tokens(1).to(device)
     model.config.max_length, model.config.suppress_tokens = 11, list(range(1, models.VOCABULARY))
-    assert model.generate(rows)[0, 8:].tolist() == [0, 0, 0]
+    new_tokens = 11 if holds("transformers>=5.0,<5.3") else 3  # these don't count the prompt in a model's max_length
+    assert model.generate(rows)[0, 8:].tolist() == [0] * new_tokens
     model.save_pretrained(folder)
     assert AutoModelForCausalLM.from_pretrained(folder).generation_config.max_length == 11
     assert model.config.max_length == 11 or not PATCH.in_range
-    assert AutoModelForCausalLM.from_pretrained(folder, max_length=9).to(device).generate(rows).shape == (1, 9)
+    shorter = AutoModelForCausalLM.from_pretrained(folder, max_length=9).to(device)
+    assert shorter.generate(rows).shape == (1, 8 + new_tokens - 2)

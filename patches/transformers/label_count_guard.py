@@ -52,6 +52,9 @@ def look_once(trainer: Any, batch: Any) -> Any:
 def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import losses, oracle
 
+    if not PATCH.in_range:
+        losses.measure(losses.UNMASKED["Llama"], device, folder).require()
+        return
     with oracle.told("12.5% too small", "transformers.shifted_label_count"):
         losses.measure(losses.UNMASKED["GPT-2"], device, folder)
         losses.measure(losses.UNMASKED["Llama"], device, folder)

@@ -2,7 +2,7 @@
 
 From 4.46 to 4.51 it sizes that accumulation by rows instead of batches, and plans one step too few for each epoch: it
 skips batches, stops early and resumes at the wrong place. 4.46 also steps by a count that runs on across epochs. Up to
-4.56 a resumed epoch, and up to 5.26 any epoch of a stream, ends without its last step, whose gradient joins the next.
+4.56 a resumed epoch, and up to 5.27.0 any epoch of a stream, ends without its last step, whose gradient joins the next.
 
 Trainer is shown full accumulations, filled with micro-batches that do nothing.
 """
@@ -26,13 +26,13 @@ from .._shadow import shadowed
 PATCH = Patch(
     summary="Read and step on the short accumulation that ends an epoch.",
     kind="silent",
-    when=("transformers>=4.46,<5.27",),
+    when=("transformers>=4.46,<5.27.1",),
     module="transformers.trainer",
     symptom="times a plain loop's",
-    remedy="Make the batches of an epoch a multiple of gradient_accumulation_steps, or upgrade to transformers 5.27.",
+    remedy="Make the batches of an epoch a multiple of gradient_accumulation_steps, or upgrade to transformers 5.27.1.",
     upstream=("huggingface/transformers#37923",),
     cost="Callbacks get on_substep_end for the fillers too, and before 4.52 a loader whose length includes them.",
-    needs=("accelerate",),
+    needs=("accelerate", "transformers>=4.46"),  # earlier releases count steps across epochs by design
 )
 
 say = announcer(__name__)
@@ -99,7 +99,7 @@ class Epochs:
             return batches, count
         say(
             f"an epoch ends with {len(batches)} of {self.accumulation} micro-batches, which this Trainer would skip or "
-            "merge into the next epoch. They now make a step of their own, as from transformers 5.27.",
+            "merge into the next epoch. They now make a step of their own, as from transformers 5.27.1.",
             topic="short",
         )
         fields = batches[0].items() if isinstance(batches[0], Mapping) else ()

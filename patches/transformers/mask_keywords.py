@@ -10,20 +10,25 @@ from typing import Any
 
 import torch
 
+from compatshim import versions
 from compatshim.patch import Editor, Original, Patch, marker
 
 PATCH = Patch(
     summary="Accept input_embeds and cache_position in create_causal_mask and its like.",
     kind="crash",
-    when=("transformers>=5.9",),
+    when=("transformers>=5.4",),
     module="transformers.masking_utils",
-    symptom="unexpected keyword argument 'input_embeds'",
-    errors=(r"create_\w+\(\) got an unexpected keyword argument '(input_embeds|cache_position)'",),
+    symptom=("unexpected keyword argument 'input_embeds'", "to 4 positional arguments but 5"),
+    errors=(
+        r"create_\w+\(\) got an unexpected keyword argument '(input_embeds|cache_position)'",
+        r"create_\w*causal_mask\(\) takes from 3 to 4 positional",
+    ),
     remedy="Pass inputs_embeds, and no cache_position.",
     upstream=("huggingface/transformers#45884", "generative-computing/granite-switch#86"),
 )
 
 took_effect = marker(__name__)
+BOTH_ARE_GONE = versions.holds("transformers>=5.9")  # until then, only calls by position fail
 CAUSAL = ("causal_mask", "sliding_window_causal_mask", "chunked_causal_mask", "masks_for_generate")
 
 
@@ -33,14 +38,15 @@ def apply(edit: Editor) -> None:
 
 
 def take_old_arguments(original: Original, *args: Any, **kwargs: Any) -> Any:
-    if len(args) > 3 and isinstance(args[3], torch.Tensor):  # the cache comes fourth now
+    if len(args) > 3 and isinstance(args[3], torch.Tensor):  # cache_position came fourth
         took_effect()
-        args = (*args[:3], *args[4:])
+        args, later = args[:3], args[4:]
+        kwargs.update(zip(("past_key_values", "position_ids", "or_mask_function", "and_mask_function"), later))
     return take_old_keywords(original, *args, **kwargs)
 
 
 def take_old_keywords(original: Original, *args: Any, **kwargs: Any) -> Any:
-    if "input_embeds" in kwargs or "cache_position" in kwargs:
+    if BOTH_ARE_GONE and ("input_embeds" in kwargs or "cache_position" in kwargs):
         took_effect()
         kwargs = {name.replace("input_embeds", "inputs_embeds"): value for name, value in kwargs.items()}
         kwargs.pop("cache_position", None)

@@ -9,15 +9,13 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from compatshim import versions
 from compatshim.patch import Editor, Original, Patch
 
-from .._lending import Loans, is_needed_by, placeholders, taken_from
+from .._lending import LentModule, Loans, placeholders, taken_from
 
 PATCH = Patch(
     summary="Import a newer peft or trl beside an older transformers.",
@@ -67,7 +65,7 @@ LOANS = Loans(
 
 def apply(edit: Editor) -> None:
     LOANS.offer(edit, ("transformers.trainer_callback", "transformers.utils"))
-    edit.add_finder("transformers.utils.deprecation", DeprecationModule())
+    LentModule("transformers.utils.deprecation", BORROWERS, {"deprecate_kwarg": renaming}).offer(edit)
     if versions.holds("transformers<4.33"):
         edit.also("transformers.integrations", nest_the_deepspeed_module)
 
@@ -75,18 +73,6 @@ def apply(edit: Editor) -> None:
 def nest_the_deepspeed_module(edit: Editor) -> None:
     edit.add("__path__", [])  # it is still a single file, and Python looks for submodules only in a package
     edit.alias_module("transformers.integrations.deepspeed", "transformers.deepspeed")
-
-
-class DeprecationModule:
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        wanted = name == "transformers.utils.deprecation" and is_needed_by(*BORROWERS)
-        return ModuleSpec(name, self) if wanted else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        vars(module)["deprecate_kwarg"] = renaming
 
 
 def renaming(old_name: str, version: str, new_name: str, **_: Any) -> Callable[[Original], Original]:

@@ -52,6 +52,8 @@ def reproduce(device: str, folder: Path) -> None:
     allowed = set(torch.serialization.get_safe_globals())
     settings: dict[str, Any] = {"stops": [1], "max_steps": 2, "learning_rate": numpy.float64(0.01)}
     resumes.trainer_resume(device, folder, tamper=tampering.as_the_other_numpy, **settings).require()
+    if not PATCH.in_range:
+        return
     with oracle.stopped("Weights only load failed"):
         resumes.trainer_resume(device, folder, tamper=lambda at: tampering.add_object(at / "rng_state.pth"), **settings)
     assert set(torch.serialization.get_safe_globals()) == allowed, "the allow-list outlived the load"

@@ -23,7 +23,7 @@ PATCH = Patch(
     symptom="Weights only load failed",
     errors=("_load_rng_state >> Weights only load failed",),
     remedy="Upgrade to torch 2.6 or later.",
-    needs=("accelerate", "peft"),
+    needs=("accelerate", "peft", "transformers<4.52 or torch>=2.6"),
 )
 
 took_effect = marker(__name__)

@@ -22,9 +22,10 @@ PATCH = Patch(
     kind="crash",
     when=("transformers>=5.0",),
     module="transformers.configuration_utils",
-    symptom="unsupported operand type(s) for ** or pow()",
+    symptom=("unsupported operand type(s) for ** or pow()", "KeyError: 'rope_type'"),
     errors=(
         r"rope|[rR]otary >> for \*\* or pow\(\): 'NoneType'",
+        r"rope_parameters\[ >> KeyError: 'rope_type'",
         "Config' object has no attribute 'rope_theta'",
         "ROPE_INIT_FUNCTIONS >> KeyError: 'default'",
     ),

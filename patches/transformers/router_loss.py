@@ -19,7 +19,7 @@ from ._watched_count import Use
 PATCH = Patch(
     summary="Keep the router's balancing loss at its weight under accumulation.",
     kind="silent",
-    when=("transformers>=4.47,<5.28", "torch>=2.1"),
+    when=("transformers>=4.46,<5.28", "torch>=2.1"),
     module="transformers.trainer",
     symptom="times a plain loop's",
     remedy="Divide router_aux_loss_coef by the accumulation count and the number of ranks.",

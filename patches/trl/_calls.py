@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from types import ModuleType
 from typing import Any
 
 from compatshim.patch import Original
@@ -14,6 +15,14 @@ def by_name(constructor: Original, args: tuple[Any, ...], kwargs: dict[str, Any]
     if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
         inspect.signature(constructor).bind(None, *args, **kwargs)  # raises Python's own error
     return {**dict(zip(names, args)), **kwargs}
+
+
+def is_defined_in(module: ModuleType, trainer: str) -> bool:
+    """A trainer that has moved leaves a subclass behind, which only passes its arguments on."""
+    cls = vars(module).get(trainer)
+    return (
+        cls is not None and cls.__module__ == module.__name__ and "model" in inspect.signature(cls.__init__).parameters
+    )
 
 
 def columns(dataset: Any) -> list[str]:

@@ -39,6 +39,17 @@ def cut_joined(row: dict[str, Any], config: Any, total: int) -> dict[str, Any]:
     }
 
 
+def cut_before_joining(join: Any, limit: int, keep_start: bool, row: Any, model: Any = None, **settings: Any) -> Any:
+    """For KTO until trl 1.2, which adds BOS and EOS as it joins a prompt and its answer."""
+    prompt, answer, tokenizer = row["prompt_input_ids"], row["answer_input_ids"], settings["tokenizer"]
+    room = settings["max_length"] - (prompt[:1] != [tokenizer.bos_token_id]) - (answer[-1:] != [tokenizer.eos_token_id])
+    cut = _cut_if_too_long("", keep_start, room, {"prompt": prompt, "completion": answer}, limit, None)
+    parts = {"prompt": cut["prompt"], "answer": cut["completion"]}
+    ids = {f"{name}_input_ids": tokens for name, tokens in parts.items()}
+    masks = {f"{name}_attention_mask": [1] * len(tokens) for name, tokens in parts.items()}
+    return join({**row, **ids, **masks}, model, **settings)
+
+
 def cuts_only_long_rows() -> bool:
     return era.predates("trl<0.12")
 

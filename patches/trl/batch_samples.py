@@ -54,6 +54,8 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import workloads
 
     workloads.check("dpo", device, folder)
+    if not PATCH.in_range:
+        return
     trainer = workloads.trainer("dpo", device, folder)
     batch = next(iter(trainer.get_eval_dataloader()))
     from_policy, from_reference = trainer.get_batch_samples(trainer.model, batch)

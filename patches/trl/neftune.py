@@ -44,6 +44,8 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import workloads
 
     workloads.check("sft", device, folder)
+    if not PATCH.in_range:
+        return
     plain = workloads.trainer("sft", device, folder)
     arguments = dataclasses.replace(plain.args, neftune_noise_alpha=50.0)
     noisy = SFTTrainer(plain.model, arguments, train_dataset=plain.train_dataset, tokenizer=plain.tokenizer)

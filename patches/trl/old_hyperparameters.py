@@ -6,7 +6,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from compatshim import era
+from compatshim import era, versions
 from compatshim.patch import Editor, Original, Patch, announcer
 
 from .._defaults import change_defaults
@@ -14,7 +14,7 @@ from .._defaults import change_defaults
 PATCH = Patch(
     summary="Give trl's configs the defaults that the script's own trl had.",
     kind="legacy",
-    when=("trl>=0.19",),
+    when=("trl>=0.12",),
     written_for="trl<1.10",
     module="trl",
     symptom="today's defaults",
@@ -76,7 +76,8 @@ def apply(edit: Editor) -> None:
 def restore(config: str, edit: Editor) -> None:
     defaults = {}
     for name, history in HISTORY[config].items():
-        then = [default for changed, default in history.items() if not era.declared(f"trl>={changed}")]
+        since = {f"trl>={changed}": default for changed, default in history.items()}
+        then = [default for change, default in since.items() if versions.holds(change) and not era.declared(change)]
         if then:
             defaults[name] = then[0]
     change_defaults(edit, config, defaults)
@@ -93,9 +94,13 @@ def fill_in_removed_fields(defaults: dict[str, Any], original: Original, config:
 
 def reproduce(device: str, folder: Path) -> None:
     from transformers import HfArgumentParser
-    from trl import DPOConfig, GRPOConfig
+    from trl import DPOConfig
 
     (parsed,) = HfArgumentParser(DPOConfig).parse_args_into_dataclasses(["--output_dir", str(folder), "--bf16", "no"])
-    built = GRPOConfig(str(folder), bf16=False, temperature=1.0)
-    found = (parsed.learning_rate, parsed.max_length, built.beta, built.loss_type, built.temperature)
-    assert found == (5e-5, 512, 0.04, "grpo", 1.0), f"it got today's defaults: {found}"
+    assert parsed.learning_rate == 5e-5, f"it got today's defaults: {parsed.learning_rate}"
+    assert parsed.max_length == 512 or not PATCH.in_range  # the trainer once filled it in
+    if versions.holds("trl>=0.17"):
+        from trl import GRPOConfig
+
+        built = GRPOConfig(str(folder), bf16=False, temperature=1.0)
+        assert (built.beta, built.loss_type, built.temperature) == (0.04, "grpo", 1.0)

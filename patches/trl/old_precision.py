@@ -6,6 +6,7 @@ default only raises, so there it is dropped for any script.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
@@ -114,7 +115,7 @@ def reproduce(device: str, folder: Path) -> None:
 
     early, chosen = (SFTConfig(str(folder), use_cpu=device == "cpu") for _ in range(2))
     chosen.bf16 = chosen.gradient_checkpointing = True
-    with oracle.told("old defaults", "bf16"):
+    with oracle.told("old defaults", "bf16") if PATCH.in_range else contextlib.nullcontext():
         late = SFTConfig(str(folder), use_cpu=device == "cpu", evaluation_strategy="no")
         for args in (early, late):
             checkpointing = args.gradient_checkpointing or getattr(args, "activation_checkpointing", False)

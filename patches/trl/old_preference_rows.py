@@ -14,13 +14,13 @@ from typing import Any
 from compatshim import era, versions
 from compatshim.patch import Editor, Original, Patch, announcer
 
-from ._calls import columns
+from ._calls import by_name, columns, for_each_dataset
 from ._preference_rows import cut_rows
 
 PATCH = Patch(
     summary="Tokenize and cut preference pairs as the script's own trl did.",
     kind="legacy",
-    when=("trl>=0.24",),
+    when=("trl>=0.12",),
     written_for="trl<0.29",
     module="trl",
     symptom="other rows",
@@ -34,14 +34,35 @@ SAID = "pairs are tokenized and cut as in the trl that the script was written fo
 
 
 def apply(edit: Editor) -> None:
-    edit.also(PATCH.also[0], lambda there: there.wrap("DPOTrainer._prepare_dataset", prepare_for_dpo))
-    edit.also(PATCH.also[1], lambda there: there.wrap("RewardTrainer._prepare_dataset", prepare_for_reward))
+    if versions.holds("trl>=0.14"):
+        edit.also(PATCH.also[0], lambda there: there.wrap("DPOTrainer._prepare_dataset", prepare_for_dpo))
+    else:
+        edit.also(PATCH.also[0], lambda there: there.wrap("DPOTrainer.__init__", prepare_again))
+    if versions.holds("trl>=0.24"):
+        edit.also(PATCH.also[1], lambda there: there.wrap("RewardTrainer._prepare_dataset", prepare_for_reward))
+
+
+def prepare_again(original: Original, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """trl 0.12 and 0.13 tokenize inside the constructor."""
+    call = by_name(original, args, kwargs)
+    original(trainer, **call)
+    if is_text_from_before_0_12(trainer.processing_class):
+        for_each_dataset(call, lambda dataset: old_rows(dataset, trainer.processing_class, trainer.args))
+        trainer.train_dataset, trainer.eval_dataset = call.get("train_dataset"), call.get("eval_dataset")
+
+
+def is_text_from_before_0_12(tokenizer: Any) -> bool:
+    return hasattr(tokenizer, "eos_token_id") and not era.declared("trl>=0.12")
 
 
 def prepare_for_dpo(original: Original, trainer: Any, dataset: Any, tokenizer: Any, config: Any, name: str) -> Any:
+    if is_text_from_before_0_12(tokenizer) or (hasattr(tokenizer, "eos_token_id") and versions.holds("trl>=0.29")):
+        return old_rows(dataset, tokenizer, config)
+    return original(trainer, dataset, tokenizer, config, name)  # a processor, or nothing has changed
+
+
+def old_rows(dataset: Any, tokenizer: Any, config: Any) -> Any:
     early, renamed = not era.declared("trl>=0.12"), versions.holds("trl>=0.29")
-    if not hasattr(tokenizer, "eos_token_id") or not (early or renamed):  # a processor, or nothing has changed
-        return original(trainer, dataset, tokenizer, config, name)
     say(SAID)
     if early:
         config.max_length = config.max_length or 512

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from compatshim import era
+from compatshim import era, versions
 from compatshim.patch import Editor, Original, Patch, announcer
 
 from .._shadow import shadowed
@@ -21,7 +21,7 @@ from ._calls import by_name, columns
 PATCH = Patch(
     summary="Tokenize, pad and pack SFT text as the script's own trl did.",
     kind="legacy",
-    when=("trl>=0.16",),
+    when=("trl>=0.15",),
     written_for="trl<0.19",
     module="trl.trainer.sft_trainer",
     symptom="other rows",
@@ -61,26 +61,30 @@ def prepare_the_old_way(
     formatter: Any,
     *rest: Any,
 ) -> Any:
+    if era.declared("trl>=0.15") and versions.holds("trl<0.16"):
+        return original(trainer, dataset, tokenizer, config, packing, formatter, *rest)
     say("text is tokenized, padded and packed as in the trl that the script was written for.")
     if era.declared("trl>=0.16"):
         return original(trainer, dataset, tokenizer, config, packing, formatter, *rest)
     if "input_ids" in columns(dataset):
         return dataset
     options = config.dataset_kwargs or {}
+    length = config.max_length if versions.holds("trl>=0.16") else config.max_seq_length
     special = options.get("add_special_tokens", True)
     text_of = formatter or functools.partial(text_of_a_row, tokenizer, config.dataset_text_field)
     if packing and not era.declared("trl>=0.15"):
-        sizes = {name: vars(config)[name] for name in ("num_of_sequences", "chars_per_token") if name in vars(config)}
+        sizes = {name: vars(config)[name] for name in ("num_of_sequences", "chars_per_token") if vars(config).get(name)}
         joined = {"add_special_tokens": special, "append_concat_token": options.get("append_concat_token", True)}
-        return full_blocks(tokenizer, dataset, formatting_func=text_of, seq_length=config.max_length, **sizes, **joined)
+        return full_blocks(tokenizer, dataset, formatting_func=text_of, seq_length=length, **sizes, **joined)
 
     def tokenize(row: dict[str, Any]) -> dict[str, Any]:
-        limit = {} if packing else {"truncation": True, "max_length": config.max_length}
+        limit = {} if packing else {"truncation": True, "max_length": length}
         tokens = tokenizer(text_of(row), add_special_tokens=special, **limit)
         return {name: tokens[name] for name in ("input_ids", "attention_mask")}
 
     rows = dataset.map(tokenize, remove_columns=columns(dataset))
-    return importlib.import_module("trl").pack_dataset(rows, config.max_length, "wrapped") if packing else rows
+    strategy = ["wrapped"] if hasattr(config, "packing_strategy") else []  # at first, the only one
+    return importlib.import_module("trl").pack_dataset(rows, length, *strategy) if packing else rows
 
 
 def text_of_a_row(tokenizer: Any, column: str, row: dict[str, Any]) -> Any:
@@ -131,7 +135,6 @@ def reproduce(device: str, folder: Path) -> None:
         model, data = models.llama(), Dataset.from_dict({"text": texts.SENTENCES})
         seen = texts.rows_seen_by(model)
         args = TrainingArguments(str(folder), use_cpu=device == "cpu", max_steps=1, save_strategy="no", report_to=[])
-        SFTTrainer(
-            model, args, train_dataset=data, tokenizer=texts.tokenizer(), max_seq_length=6, packing=packing
-        ).train()
+        old = {"tokenizer": texts.tokenizer(), "dataset_text_field": "text", "max_seq_length": 6, "packing": packing}
+        SFTTrainer(model, args, train_dataset=data, **old).train()
         assert sorted(seen) == sorted(wanted), f"it trained on other rows: {seen}"

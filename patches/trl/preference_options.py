@@ -7,6 +7,7 @@ For an old script, DPO's reference is again a copy of the model in memory, or th
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from pathlib import Path
@@ -17,12 +18,12 @@ from compatshim.patch import Editor, Original, Patch, announcer, marker
 
 from .._shadow import shadowed
 from ._calls import by_name, is_peft
-from ._preference_rows import cut_joined, cut_rows, cuts_only_long_rows
+from ._preference_rows import cut_before_joining, cut_joined, cut_rows, cuts_only_long_rows
 
 PATCH = Patch(
     summary="Act on max_prompt_length, label_smoothing and the reference model as older trl did.",
     kind="silent",
-    when=("trl>=0.29",),
+    when=("trl>=0.27",),
     module="trl",
     symptom=("other rows", "another loss"),
     remedy="Cut the prompts in the dataset, and pass ref_model.",
@@ -33,6 +34,7 @@ PATCH = Patch(
         "trl.trainer.grpo_trainer",
         "trl.experimental.orpo.orpo_trainer",
         "trl.experimental.cpo.cpo_trainer",
+        "trl.experimental.kto.kto_trainer",
     ),
     needs=("transformers", "datasets"),
 )
@@ -42,12 +44,13 @@ took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
-    edit.also("trl.trainer.dpo_trainer", restore_for_dpo)
-    if versions.holds("trl>=1.8"):  # before that, it was in trl.experimental
-        edit.also("trl.trainer.kto_trainer", restore_for_kto)
+    edit.also(PATCH.also[1 if versions.holds("trl>=1.8") else 5], restore_for_kto)
     edit.also("trl.trainer.grpo_trainer", restore_for_grpo)
-    edit.also(PATCH.also[3], lambda there: restore_without_a_reference(there, "ORPOTrainer"))
-    edit.also(PATCH.also[4], lambda there: restore_without_a_reference(there, "CPOTrainer"))
+    if versions.holds("trl>=0.28"):
+        edit.also(PATCH.also[3], lambda there: restore_without_a_reference(there, "ORPOTrainer"))
+        edit.also(PATCH.also[4], lambda there: restore_without_a_reference(there, "CPOTrainer"))
+    if versions.holds("trl>=0.29"):
+        edit.also("trl.trainer.dpo_trainer", restore_for_dpo)
 
 
 def restore_for_dpo(edit: Editor) -> None:
@@ -57,13 +60,34 @@ def restore_for_dpo(edit: Editor) -> None:
 
 
 def restore_for_kto(edit: Editor) -> None:
-    edit.wrap("KTOTrainer.__init__", choose_the_reference)
-    edit.wrap("KTOTrainer._prepare_dataset", cut_to_the_limits)
+    def cut_in_the_constructor(original: Original, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+        config = by_name(original, args, kwargs).get("args")
+        limit, side = (getattr(config, "__dict__", {}).get(name) for name in ("max_prompt_length", "truncation_mode"))
+        if not limit:
+            return original(trainer, *args, **kwargs)  # type: ignore[no-any-return]
+        say("rows are cut to max_prompt_length, which trl no longer has.")
+        cutting = functools.partial(cut_before_joining, edit.module._process_tokens, limit, side == "keep_start")
+        with shadowed(edit.module, "_process_tokens", cutting):
+            original(trainer, *args, **kwargs)
+
+    if edit.has("_process_tokens"):  # until trl 1.2
+        edit.wrap("KTOTrainer.__init__", cut_in_the_constructor)
+    else:
+        edit.wrap("KTOTrainer._prepare_dataset", cut_to_the_limits)
+        edit.wrap("KTOTrainer.__init__", choose_the_reference)
 
 
 def restore_for_grpo(edit: Editor) -> None:
     if edit.has("GRPOTrainer._tokenize_prompts"):
         edit.wrap("GRPOTrainer._tokenize_prompts", keep_the_prompts_end)
+    else:
+        edit.wrap("GRPOTrainer.__init__", say_that_prompts_stay_whole)
+
+
+def say_that_prompts_stay_whole(original: Original, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(trainer, *args, **kwargs)
+    if vars(trainer.args).get("max_prompt_length"):
+        say("GRPO's prompts are not cut to max_prompt_length on this trl. Upgrade to trl 0.29.1.", advice=True)
 
 
 def restore_without_a_reference(edit: Editor, trainer: str) -> None:
@@ -165,7 +189,7 @@ def reproduce(device: str, folder: Path) -> None:
     import torch
     from datasets import Dataset
     from transformers import TrainingArguments
-    from trl import DPOTrainer
+    from trl import DPOTrainer, KTOConfig, KTOTrainer
 
     from compatshim.proof import models, texts
 
@@ -174,6 +198,12 @@ def reproduce(device: str, folder: Path) -> None:
         chosen, rejected = model(rows).logits[:, 1:-1].log_softmax(-1).gather(-1, rows[:, 2:, None]).sum((1, 2))
         return chosen - rejected
 
+    rows = Dataset.from_dict({"prompt": texts.SENTENCES[2:], "completion": [" yes", " no"], "label": [True, False]})
+    config = KTOConfig(str(folder), use_cpu=device == "cpu", max_length=7, max_prompt_length=2, report_to=[])
+    row = KTOTrainer(models.llama(), models.llama(), config, rows, tokenizer=texts.tokenizer()).train_dataset[0]
+    prompt = [token for token in row.get("prompt_ids") or row["prompt_input_ids"] if token != texts.BOS]
+    assert prompt == texts.ids("red bird"), f"KTO has other rows: {prompt}"
+
     model = models.with_lora(models.llama(), task_type="CAUSAL_LM")
     margin = 2 * (log_ratio(model) - log_ratio(models.llama()))
     wanted = -(0.8 * torch.nn.functional.logsigmoid(margin) + 0.2 * torch.nn.functional.logsigmoid(-margin)).item()
@@ -181,7 +211,7 @@ def reproduce(device: str, folder: Path) -> None:
     args = TrainingArguments(str(folder), use_cpu=device == "cpu", max_steps=1, save_strategy="no", report_to=[])
     old = {"tokenizer": texts.tokenizer(), "max_length": 6, "max_prompt_length": 2, "label_smoothing": 0.2, "beta": 2}
     trainer = DPOTrainer(model, args=args, train_dataset=pairs, **old)
-    prompts = list(trainer.train_dataset["prompt_ids"])
+    prompts = list(trainer.train_dataset["prompt_ids" if versions.holds("trl>=0.29") else "prompt_input_ids"])
     assert prompts == [texts.ids("a dog"), texts.ids("red bird")], f"it has other rows: {prompts}"
     trainer.train_dataset = trainer.train_dataset.select([1])
     loss = trainer.train().training_loss

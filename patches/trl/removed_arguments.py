@@ -72,4 +72,4 @@ def reproduce(device: str, folder: Path) -> None:
     args, model = TrlParser((SFTConfig, ModelConfig)).parse_args_and_config(words)
     assert (args.max_length, model.torch_dtype, model.trust_remote_code) == (48, "bfloat16", True)
     assert getattr(model, "dtype", "bfloat16") == "bfloat16" and not ModelConfig().trust_remote_code
-    assert SFTConfig(str(folder), max_seq_length=16, bf16=False).max_length == 16
+    assert SFTConfig(str(folder), max_seq_length=16, num_of_sequences=8, bf16=False).max_length == 16

@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from compatshim import era
+from compatshim import era, versions
 from compatshim.patch import Editor, Original, Patch, marker
 
 from .._shadow import shadowed
@@ -24,7 +24,7 @@ from ._calls import by_name, columns, for_each_dataset, is_peft
 PATCH = Patch(
     summary="Give SFTTrainer an old script's datasets, formatting function, collator and model.",
     kind="crash",
-    when=("trl>=0.16",),
+    when=("trl>=0.15",),
     module="trl.trainer.sft_trainer",
     symptom=(
         "can only concatenate",
@@ -171,6 +171,8 @@ def reproduce(device: str, folder: Path) -> None:
         loss = model(**collator([{"input_ids": row} for row in wanted])).loss.item()
         seen = texts.rows_seen_by(model)
         args = TrainingArguments(str(folder), use_cpu=device == "cpu", max_steps=1, save_strategy="no", report_to=[])
-        trained = SFTTrainer(model, args, tokenizer=tokenizer, peft_config=LoraConfig(), **inputs).train()
+        trainer = SFTTrainer(model, args, tokenizer=tokenizer, peft_config=LoraConfig(), **inputs)
+        trainer.model_accepts_loss_kwargs &= versions.holds("transformers>=5")  # before, Trainer miscounts the labels
+        trained = trainer.train()
         assert sorted(seen) == sorted(wanted), f"it trained on other rows: {seen}"
         assert abs(trained.training_loss - loss) < 1e-3

@@ -19,20 +19,21 @@ from compatshim.patch import Editor, Original, Patch, marker
 
 from .._fields import old_fields
 from .._removed import is_gone, last_releases
-from ._calls import by_name
+from ._calls import by_name, is_defined_in
 from ._old_fields import KEYWORDS, ON_THE_TRAINER, TO_THE_CONFIG
 from ._preference_rows import PROMPT_SIDE
 
 PATCH = Patch(
     summary="Accept the keywords that trl's trainers have lost, and plain TrainingArguments.",
     kind="crash",
-    when=("trl>=0.13",),
+    when=("trl>=0.9",),
     module="trl",
-    symptom="unexpected keyword argument",
+    symptom=("unexpected keyword argument", "Please use `DPOConfig`", "has no attribute 'model_init_kwargs'"),
     errors=(
         r"(SFT|DPO|Reward|KTO|ORPO|CPO)Trainer.__init__\(\) got an unexpected keyword argument "
         r"'{keywords:(?!Seq2)\w+Trainer}'",
         r"create_model_card\(\) got an unexpected keyword argument",
+        "Please use `DPOConfig`|'TrainingArguments' object has no attribute '(model_init_kwargs|padding_value)'",
     ),
     remedy="Set them on SFTConfig, DPOConfig or RewardConfig, and pass processing_class.",
     upstream=("huggingface/trl#2853", "huggingface/trl#2162"),
@@ -41,6 +42,9 @@ PATCH = Patch(
         "trl.trainer.dpo_trainer",
         "trl.trainer.reward_trainer",
         "trl.trainer.kto_trainer",
+        "trl.trainer.orpo_trainer",
+        "trl.trainer.cpo_trainer",
+        "trl.experimental.kto.kto_trainer",
         "trl.experimental.orpo.orpo_trainer",
         "trl.experimental.cpo.cpo_trainer",
     ),
@@ -51,13 +55,14 @@ took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
-    for module, trainer in zip(PATCH.also, KEYWORDS):
-        edit.also(module, functools.partial(restore, trainer))
+    for module in PATCH.also:
+        edit.also(module, restore)
 
 
-def restore(trainer: str, edit: Editor) -> None:
-    edit.wrap(f"{trainer}.__init__", functools.partial(take_old_keywords, trainer))
-    edit.wrap(f"{trainer}.create_model_card", write_trainers_card)
+def restore(edit: Editor) -> None:
+    for trainer in filter(functools.partial(is_defined_in, edit.module), KEYWORDS):
+        edit.wrap(f"{trainer}.__init__", functools.partial(take_old_keywords, trainer))
+        edit.wrap(f"{trainer}.create_model_card", write_trainers_card)
 
 
 def take_old_keywords(name: str, original: Original, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -91,6 +96,8 @@ def take_old_keywords(name: str, original: Original, trainer: Any, /, *args: Any
 def needs_a_config(trainer: str, args: Any, config_class: type, settings: dict[str, Any]) -> bool:
     if args is None or isinstance(args, config_class):
         return args is None and bool(settings)
+    if trainer == "RewardTrainer" and versions.holds("trl<0.10"):
+        return False  # it still takes the plain class
     if trainer != "SFTTrainer":  # which converts the plain class by itself
         era.note(f"{trainer}(args=TrainingArguments(...))", "trl 0.8" if trainer == "DPOTrainer" else "trl 0.12")
     return dataclasses.is_dataclass(args) and (trainer != "SFTTrainer" or era.is_old())
