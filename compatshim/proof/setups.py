@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,13 +93,13 @@ class Setup:
 
 def start_afresh() -> None:
     from accelerate.state import AcceleratorState, GradientState
-    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
     for name in [name for name in os.environ if name.startswith(("ACCELERATE_", "FSDP_"))]:
         del os.environ[name]
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
-    unset_hf_deepspeed_config()
+    home = "transformers.integrations.deepspeed" if holds("transformers>=4.33") else "transformers.deepspeed"
+    importlib.import_module(home).unset_hf_deepspeed_config()
 
 
 def zero_config(stage: int, **settings: Any) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """peft and transformers import helpers from releases of accelerate that are newer than the ones they accept.
 
-The one that plans `device_map="auto"` becomes a placeholder, which stops that use with the release that it needs.
+Those for `device_map="auto"` and tensor parallelism become placeholders, which stop that use with the release it needs.
 """
 
 from __future__ import annotations
@@ -16,14 +16,15 @@ PATCH = Patch(
     summary="Import a newer peft or transformers beside an older accelerate.",
     kind="crash",
     when=(
-        "accelerate<1.2",
-        "accelerate<0.32 or transformers==5.0.*",
-        "peft>=0.15 or transformers>=4.43,<4.45 or transformers==5.0.*",
+        "accelerate<1.2 or transformers==4.53.0",
+        "accelerate<1.4",
+        "accelerate<0.32 or transformers==4.53.0 or transformers==5.0.*",
+        "peft>=0.15 or transformers>=4.43,<4.45 or transformers==4.53.0 or transformers==5.0.*",
     ),
     module="accelerate",
     symptom="cannot import name",
     errors=(r"/(peft|trl|transformers)/ >> cannot import name '(?!{names:accelerate.*}')\w+' from 'accelerate",),
-    remedy="Upgrade to accelerate 1.2 or later.",
+    remedy="Upgrade to accelerate 1.4 or later.",
     upstream=("VectorSpaceLab/OmniGen#210",),
     also=("accelerate.utils", "accelerate.utils.memory", "accelerate.utils.modeling"),
     needs=("peft", "transformers", "transformers<4.52 or torch>=2.6"),
@@ -43,7 +44,12 @@ LOANS = Loans(
     {
         "accelerate.utils.memory.clear_device_cache": lambda: clear_device_cache,
         "accelerate.utils.is_mlu_available": lambda: is_mlu_available,
-        **placeholders({"accelerate.utils.modeling.get_module_size_with_ties": "1.2"}),
+        **placeholders(
+            {
+                "accelerate.utils.modeling.get_module_size_with_ties": "1.2",
+                "accelerate.utils.TorchTensorParallelPlugin": "1.4",
+            }
+        ),
     },
 )
 

@@ -19,7 +19,7 @@ PATCH = Patch(
     when=("transformers>=4.30", "deepspeed", "transformers<4.46.2 or accelerate<1.8"),
     module="transformers.trainer",
     also=("accelerate.accelerator",),
-    symptom="the engine updated",
+    symptom=("the engine updated", "the weights differ"),
     remedy="Upgrade to transformers 4.46.2 and accelerate 1.8, or later.",
     upstream=("huggingface/accelerate#3552", "InternLM/InternLM-XComposer#426"),
     needs=("peft",),

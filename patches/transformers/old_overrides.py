@@ -19,7 +19,7 @@ from ._model_code import own_method, takes, takes_any_keyword
 PATCH = Patch(
     summary="Call a Trainer subclass's overrides and callbacks with the arguments that they were written for.",
     kind="crash",
-    when=("transformers>=4.39",),
+    when=("transformers>=4.38",),
     module="transformers.trainer",
     symptom="positional argument",
     errors=(
@@ -200,4 +200,5 @@ def reproduce(device: str, folder: Path) -> None:
     trainer.train()
     oracle.plain_loop(models.llama(), models.tokens(4).split(2), models.causal_loss).assert_matched_by(trainer.model)
     assert calls == ["create_optimizer", "saved with True"] and (folder / "checkpoint-2").is_dir()
-    assert trainer.state.log_history[0]["own"] == 1.0 and trainer.state.log_history[0]["grad_norm"] > 0
+    logged = trainer.state.log_history[0]
+    assert logged["own"] == 1.0 and (not PATCH.in_range or logged["grad_norm"] > 0)

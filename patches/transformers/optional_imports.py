@@ -18,7 +18,7 @@ from compatshim.patch import Editor, Original, Patch, marker
 PATCH = Patch(
     summary="Leave an import inside a function of a model's own code until the function runs.",
     kind="crash",
-    when=("transformers>=4.33",),
+    when=("transformers>=4.31",),
     module="transformers.dynamic_module_utils",
     symptom=("cannot import name 'long_gone'", "requires the following packages"),
     errors=("in check_imports >> cannot import name",),

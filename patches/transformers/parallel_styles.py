@@ -14,13 +14,13 @@ from .._noticed import noticed
 PATCH = Patch(
     summary="Build a model with transformers 4.52 on torch 2.3 and 2.4.",
     kind="crash",
-    when=("transformers>=4.52.2,<4.53", "torch>=2.3,<2.5"),
+    when=("transformers>=4.52.3,<4.53", "torch>=2.3,<2.5"),
     module="transformers.modeling_utils",
     symptom="argument of type 'NoneType' is not iterable",
     errors=("ALL_PARALLEL_STYLES|in post_init >> argument of type 'NoneType' is not iterable",),
     remedy="Upgrade to transformers 4.53 or torch 2.5.",
     upstream=("huggingface/transformers#38935", "hiyouga/LlamaFactory#8397"),
-    needs=("accelerate", "peft"),
+    needs=("accelerate", "peft", "transformers>=4.52.3"),  # 4.52.2 imports no model on such a torch
 )
 
 took_effect = marker(__name__)
@@ -43,6 +43,8 @@ def reproduce(device: str, folder: Path) -> None:
     trainer = workloads.trainer("trainer", device, folder)
     trainer.train()
     assert workloads.same(workloads.logged(trainer), workloads.plain_losses("trainer")[: workloads.STEPS])
+    if not PATCH.in_range:
+        return
     with oracle.stopped("Unsupported tensor parallel style"):
         models.llama(base_model_tp_plan={"layers.*.mlp.up_proj": "sideways"})
     with oracle.stopped("torch>=2.5"):

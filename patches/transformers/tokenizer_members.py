@@ -165,8 +165,9 @@ def reproduce(device: str, folder: Path) -> None:
         "<s> the cat <pad>"
     )
     assert tokenizer.batch_encode_plus([("the cat", "a dog")]).input_ids == [pair.input_ids]
-    if PATCH.in_range:  # only slow tokenizers took tokens
-        assert tokenizer.encode_plus(["the", "cat"], ["a", "dog"], return_token_type_ids=True).data == pair.data
+    if not PATCH.in_range:  # the rest held only for slow tokenizers
+        return
+    assert tokenizer.encode_plus(["the", "cat"], ["a", "dog"], return_token_type_ids=True).data == pair.data
     assert tokenizer.prepare_for_model(texts.ids("a red dog"), max_length=3, truncation=True).input_ids == texts.ids(
         "<s> a red"
     )

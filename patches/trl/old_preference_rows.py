@@ -26,7 +26,7 @@ PATCH = Patch(
     symptom="other rows",
     remedy="Tokenize the pairs yourself, or accept today's special tokens and truncation.",
     also=("trl.trainer.dpo_trainer", "trl.trainer.reward_trainer"),
-    needs=("transformers", "datasets"),
+    needs=("transformers", "datasets", "trl>=0.12"),  # earlier releases keep their own rows
 )
 
 say = announcer(__name__)

@@ -27,7 +27,7 @@ PATCH = Patch(
     symptom="other rows",
     remedy="Prepare the rows yourself, or accept today's EOS and packing.",
     upstream=("huggingface/trl#3091",),
-    needs=("datasets",),
+    needs=("datasets", "trl>=0.15"),  # 0.12 to 0.14 pack in the old way, but in a random order
 )
 
 say = announcer(__name__)

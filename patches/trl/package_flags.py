@@ -45,4 +45,4 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import workloads
 
     workloads.check("dpo", device, folder)
-    assert _is_package_available("torch")[0] is True, "transformers itself needs the pair"
+    assert not PATCH.in_range or _is_package_available("torch")[0] is True, "transformers itself needs the pair"

@@ -39,7 +39,7 @@ PATCH = Patch(
     ),
     remedy="Pass a datasets.Dataset with one text column, and a formatting_func for one row.",
     upstream=("huggingface/trl#3583", "huggingface/trl#3147"),
-    needs=("datasets", "peft"),
+    needs=("datasets", "peft", "trl>=0.15"),  # before, a list had to be a torch Dataset
 )
 
 took_effect = marker(__name__)
@@ -171,7 +171,7 @@ def reproduce(device: str, folder: Path) -> None:
         loss = model(**collator([{"input_ids": row} for row in wanted])).loss.item()
         seen = texts.rows_seen_by(model)
         args = TrainingArguments(str(folder), use_cpu=device == "cpu", max_steps=1, save_strategy="no", report_to=[])
-        trainer = SFTTrainer(model, args, tokenizer=tokenizer, peft_config=LoraConfig(), **inputs)
+        trainer = SFTTrainer(model, args, tokenizer=tokenizer, packing=False, peft_config=LoraConfig(), **inputs)
         trainer.model_accepts_loss_kwargs &= versions.holds("transformers>=5")  # before, Trainer miscounts the labels
         trained = trainer.train()
         assert sorted(seen) == sorted(wanted), f"it trained on other rows: {seen}"

@@ -48,7 +48,7 @@ PATCH = Patch(
         "trl.experimental.orpo.orpo_trainer",
         "trl.experimental.cpo.cpo_trainer",
     ),
-    needs=("transformers", "datasets"),
+    needs=("transformers>=4.36", "datasets"),  # before, a model card needs the network
 )
 
 took_effect = marker(__name__)
@@ -98,9 +98,10 @@ def needs_a_config(trainer: str, args: Any, config_class: type, settings: dict[s
         return args is None and bool(settings)
     if trainer == "RewardTrainer" and versions.holds("trl<0.10"):
         return False  # it still takes the plain class
-    if trainer != "SFTTrainer":  # which converts the plain class by itself
+    if trainer != "SFTTrainer":  # which still takes the plain class
         era.note(f"{trainer}(args=TrainingArguments(...))", "trl 0.8" if trainer == "DPOTrainer" else "trl 0.12")
-    return dataclasses.is_dataclass(args) and (trainer != "SFTTrainer" or era.is_old())
+    converts_it = trainer == "SFTTrainer" and not era.is_old() and versions.holds("trl>=0.9.3")
+    return dataclasses.is_dataclass(args) and not converts_it
 
 
 def as_config(args: Any, config_class: Any) -> Any:

@@ -10,11 +10,11 @@ from compatshim.patch import Editor, Patch, marker
 PATCH = Patch(
     summary="Build trl's preference and online trainers on transformers 5.1 and later.",
     kind="crash",
-    when=("trl>=0.13,<0.27.1", "transformers>=5.1"),
+    when=("trl>=0.13,<0.27.2", "transformers>=5.1"),
     module="transformers.modeling_utils",
     symptom="has no attribute 'warnings_issued'",
     errors=("has no attribute 'warnings_issued'",),
-    remedy="Upgrade to trl 0.27.1 or later.",
+    remedy="Upgrade to trl 0.27.2 or later.",
     upstream=("unslothai/unsloth#7854",),
     needs=("accelerate", "peft"),
 )
