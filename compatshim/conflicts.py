@@ -42,6 +42,12 @@ CONFLICTS = (
         "torch>=2.6",
     ),
     Conflict(
+        "transformers>=5.0,<5.13",
+        "kernels>=0.15",
+        "its models name their kernels without the version that this kernels demands",
+        "transformers>=5.13",
+    ),
+    Conflict(
         "deepspeed>=0.19.6,<0.19.8",
         "torch<2.4",
         "DeepSpeed's import looks up operators that this torch can't register",

@@ -49,7 +49,7 @@ def reproduce(device: str, folder: Path) -> None:
 
     from compatshim.proof import oracle, resumes, tampering
 
-    allowed = set(torch.serialization.get_safe_globals())
+    allowed = set(torch.serialization.get_safe_globals()) if PATCH.in_range else None
     settings: dict[str, Any] = {"stops": [1], "max_steps": 2, "learning_rate": numpy.float64(0.01)}
     resumes.trainer_resume(device, folder, tamper=tampering.as_the_other_numpy, **settings).require()
     if not PATCH.in_range:

@@ -10,6 +10,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from compatshim import settings, versions
+from compatshim.conflicts import CONFLICTS
 from compatshim.patch import Patch
 from compatshim.trigger import LIBRARIES
 from tools import matrix, releases, stacks
@@ -65,16 +66,17 @@ def pins_over_the_stack(stack: str, chosen: Iterable[str]) -> list[str] | None:
     """`chosen`, and whatever else must move for them, as uv resolves it. None if they clash."""
     usual, chosen = stacks.pins_of(stack), list(chosen)
     torch = [] if "torch" in _by_name(*chosen) else [pin for pin in usual if pin.startswith("torch==")]
-    early_five = versions.satisfies(_by_name(*usual, *chosen)["transformers"], ">=5,<5.13")
+    early_five = versions.satisfies(_by_name(*usual, *chosen)["transformers"], ">=5.0,<5.13")
     kernels = ["kernels<0.13"] if early_five and stack == "2026" else []  # a later one stops their import
-    found = releases.resolved(stack, [*chosen, *torch, *kernels, *LIBRARIES, "datasets", "rich"])
+    follows_torch = _by_name(*usual).keys() & {"torchvision"}
+    found = releases.resolved(stack, [*chosen, *torch, *kernels, *follows_torch, *LIBRARIES, "datasets", "rich"])
     moved = (pin for pin in found if pin.partition("+")[0] not in usual and not pin.startswith(stacks.TORCH_BRINGS))
     return list(moved) if found else None
 
 
 def _placed(patch_id: str, patch: Patch, role: str, library: str, version: str, across: str) -> Edge:
     pin = f"{library}=={version}"
-    for entry in _hosts(patch_id, library, version):
+    for entry in sorted(_hosts(patch_id, library, version), key=lambda entry: _conflicts(entry, pin)):
         is_an_edge = _meets(patch.when, entry, pin) != _meets(patch.when, entry, f"{library}=={across}")
         if is_an_edge and _meets(patch.needs, entry, pin):
             beside = (other for other in entry.pins if other.partition("==")[0] in {*LIBRARIES} - {library})
@@ -95,6 +97,11 @@ def _hosts(patch_id: str, library: str, version: str) -> list[matrix.Entry]:
     nearest, *others = (matrix.Entry(name, (), ()) for name in sorted(STACKS, key=lambda name: abs(int(name) - day)))
     mixes = [entry for entry in matrix.entries() if entry.pins and settings.matches(patch_id, entry.only)]
     return [nearest, *mixes, *others]
+
+
+def _conflicts(entry: matrix.Entry, pin: str) -> int:
+    """With torch, which is the one library that uv doesn't move."""
+    return sum(_meets((row.user, row.used), entry, pin) for row in CONFLICTS if "torch" in row.libraries)
 
 
 def _meets(conditions: Iterable[str], entry: matrix.Entry, *pins: str) -> bool:
