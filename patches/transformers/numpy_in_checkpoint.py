@@ -24,7 +24,7 @@ PATCH = Patch(
     errors=("transformers/trainer.py >> Weights only load failed",),
     remedy="Resume with transformers 4.47 or later and the NumPy that wrote the checkpoint.",
     upstream=("huggingface/transformers#40500",),
-    needs=("accelerate",),
+    needs=("accelerate", "torch>=2.4 or transformers<4.51"),  # otherwise, see transformers.plain_rng_file
 )
 
 took_effect = marker(__name__)

@@ -15,7 +15,7 @@ from .._shadow import shadowed
 PATCH = Patch(
     summary="Have Trainer save the adapter under ZeRO-3 without gathering the whole model.",
     kind="silent",
-    when=("transformers>=4.32,<5.0", "deepspeed", "peft>=0.5"),
+    when=("transformers>=4.31,<5.0", "deepspeed", "peft>=0.5"),
     module="transformers.trainer",
     symptom="is not the adapter that was trained",
     remedy="Set stage3_gather_16bit_weights_on_model_save in the DeepSpeed config, or upgrade to transformers 5.",

@@ -125,6 +125,10 @@ def formatted(formatter: Any, column: str, dataset: Any) -> Any:
 
 
 def leave_the_labels_to_the_collator(original: Original, trainer: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+    if (
+        versions.holds("trl==0.15.0") and era.is_old() and "input_ids" in columns(dataset)
+    ):  # it would tokenize them again
+        return dataset
     prepared = original(trainer, dataset, *args, **kwargs)
     packing = args[2] if len(args) > 2 else kwargs.get("packing")
     if not vars(trainer).get("_has_its_own_collator") or packing or getattr(trainer, "completion_only_loss", False):

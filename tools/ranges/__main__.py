@@ -14,7 +14,7 @@ from tools.ranges.edges import Edge
 LOGS = stacks.HOME / "ranges"
 
 
-def run(group: list[Edge]) -> dict[Edge, dict[str, str]]:
+def run(group: list[Edge], jobs: int) -> dict[Edge, dict[str, str]]:
     """The edges share an environment."""
     stack, chosen = group[0].stack, [*group[0].release.split(), *group[0].beside]
     pins = edges.pins_over_the_stack(stack, chosen) if stack else None
@@ -22,7 +22,8 @@ def run(group: list[Edge]) -> dict[Edge, dict[str, str]]:
         why = "the libraries' requirements clash" if stack else "the reproducer needs other releases"
         return {edge: {"verdict": "not run", "note": why} for edge in group}
     ids = [edge.patch_id for edge in group]
-    rows = {row["id"]: row for row in matrix.Entry(stack, tuple(pins), ()).compatshim("verify", "-j1", *ids)["results"]}
+    results = matrix.Entry(stack, tuple(pins), ()).compatshim("verify", f"-j{jobs}", *ids)["results"]
+    rows = {row["id"]: row for row in results}
     LOGS.mkdir(exist_ok=True)
     for edge in group:
         (LOGS / f"{edge.patch_id} {edge.role}.txt").write_text(" ".join([stack, *pins, rows[edge.patch_id]["output"]]))
@@ -35,7 +36,7 @@ def main() -> int:
     parser.add_argument("patterns", nargs="*", metavar="ID", help="only these patches")
     parser.add_argument("--edges", default="*", metavar="PATTERN", help="only these, such as 'newest*' or '*peft==*'")
     parser.add_argument("--again", action="store_true", help="also run the edges that hold on record")
-    parser.add_argument("-j", "--jobs", type=int, default=2, help="environments at a time")
+    parser.add_argument("-j", "--jobs", type=int, default=2, help="reproducers at a time")
     options = parser.parse_args()
     patches = catalog.declarations()
     if not any(settings.matches(patch_id, options.patterns or ["*"]) for patch_id in patches):
@@ -49,8 +50,9 @@ def main() -> int:
         )
         if asked_for and (options.again or record.finding(edge.name, data[edge.patch_id][edge.name]) != record.HOLDS):
             groups.setdefault((edge.stack, edge.release, edge.beside), []).append(edge)
+    jobs_in_each = options.jobs if len(groups) == 1 else 1  # as with the newest releases alone
     with ThreadPoolExecutor(options.jobs) as pool:
-        list(pool.map(lambda group: record.add(run(group)), groups.values()))
+        list(pool.map(lambda group: record.add(run(group, jobs_in_each)), groups.values()))
     moves = record.write_page()
     print("\n".join(moves) or "No range should move.")
     return int(bool(moves))
