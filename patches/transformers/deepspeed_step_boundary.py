@@ -16,11 +16,11 @@ from compatshim.versions import holds
 PATCH = Patch(
     summary="Make the DeepSpeed engine update exactly when Trainer steps.",
     kind="silent",
-    when=("transformers>=4.30", "deepspeed", "transformers<4.46.2 or accelerate<1.8"),
+    when=("transformers>=4.30", "deepspeed", "transformers<4.46 or accelerate<1.8"),
     module="transformers.trainer",
     also=("accelerate.accelerator",),
     symptom=("the engine updated", "the weights differ"),
-    remedy="Upgrade to transformers 4.46.2 and accelerate 1.8, or later.",
+    remedy="Upgrade to transformers 4.46 and accelerate 1.8, or later.",
     upstream=("huggingface/accelerate#3552", "InternLM/InternLM-XComposer#426"),
     needs=("peft",),
     ranks=2,

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import _init_utils
 
 from compatshim.patch import Original
 from compatshim.proof.harness.tools import editor
+from compatshim.versions import holds
 
 
 def install() -> None:
@@ -21,6 +22,19 @@ def install() -> None:
     _init_utils._check_module_states_for_sync_module_states = lambda states: None
     torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor  # offloading pins memory and waits for a stream
     torch.cpu.Stream.synchronize = lambda stream: None
+    if holds("torch>=2.6,<2.8"):  # FSDP2 is there, but wasn't yet meant for CPUs
+        torch.cpu.Stream.record_event = lambda stream, event=None: torch.cpu.Event()
+        torch.cpu.Stream.wait_event = lambda stream, event: None
+    if holds("torch>=2.6,<2.13"):
+        editor("torch.distributed").wrap("reduce_scatter_tensor", average_over_gloo)
+
+
+def average_over_gloo(original: Original, output: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Asked for a mean, gloo gives the sum in some of these releases."""
+    if kwargs.get("op") != torch.distributed.ReduceOp.AVG:
+        return original(output, *args, **kwargs)
+    original(output, *args, **{**kwargs, "op": torch.distributed.ReduceOp.SUM})
+    output /= torch.distributed.get_world_size(kwargs.get("group"))
 
 
 def pass_for_gpus(original: Original, state: PartialState, *args: Any, **kwargs: Any) -> None:
