@@ -90,6 +90,8 @@ def tell_the_engine(original: Original, accelerator: Any, *args: Any, **kwargs: 
             )
         accelerator.gradient_state._set_sync_gradients(stepping)  # accelerate 1.8 passes this to the engine
         engine.set_gradient_accumulation_boundary(stepping)
+        if stepping and getattr(engine, "inside_no_sync_ctxt", False):  # accumulate() went by its own count too
+            engine.inside_no_sync_ctxt = False
     return original(accelerator, *args, **kwargs)
 
 
