@@ -35,6 +35,7 @@ class Entry:
 class Registry:
     def __init__(self, chosen: settings.Settings) -> None:
         self.settings = chosen
+        self._awaiting_their_turn: list[str] = []
         era.declare(chosen.written_for)
         self.entries = [self._entry(patch_id, path) for patch_id, path in catalog.files().items()]
         chosen.warn_of_unknown_ids(entry.id for entry in self.entries)
@@ -50,13 +51,23 @@ class Registry:
         return entry
 
     def catch_up(self) -> None:
-        """Patch what is imported already."""
-        for name in _in_order_of_import(trigger.watched):
-            if self.settings.on and name in trigger.LIBRARIES:
-                conflicts.announce(name)
-            for entry in self.entries:
-                if entry.patch and entry.patch.module == name and not entry.state:
+        """Patch what is imported already, a module at a time, so that wrappers nest as they would have at the time."""
+        self._awaiting_their_turn = _in_order_of_import(trigger.watched)
+        try:
+            while self._awaiting_their_turn:
+                self._catch_up_with(self._awaiting_their_turn.pop(0))
+        finally:
+            self._awaiting_their_turn = []
+
+    def _catch_up_with(self, name: str) -> None:
+        if self.settings.on and name in trigger.LIBRARIES:
+            conflicts.announce(name)
+        for entry in self.entries:
+            if entry.patch and entry.patch.module == name:
+                if not entry.state:
                     self._apply(entry, entry.patch, late=True)
+            elif name in entry.journal.followups:
+                self._attempt(entry, name, entry.journal.followups[name], late=True)
 
     def module_loaded(self, name: str) -> None:
         for entry in self.entries:
@@ -104,7 +115,7 @@ class Registry:
         except Exception as error:  # an error here would break the library's import for good
             self._fail(entry, error)
         for name in _in_order_of_import(entry.journal.followups.keys() - known):
-            if entry.state in APPLIED:
+            if entry.state in APPLIED and name not in self._awaiting_their_turn:
                 self._attempt(entry, name, entry.journal.followups[name], late=True)
 
     def _fail(self, entry: Entry, error: Exception) -> None:
@@ -201,7 +212,7 @@ def _switch_to(chosen: settings.Settings) -> None:
 
 
 def _in_order_of_import(names: set[str]) -> list[str]:
-    """Those of `names` that are imported, in the order that makes wrappers nest as they would have at the time."""
+    """Those of `names` that are imported, in the order in which their imports ended."""
     finished = set(filter(_finished, names))
     return [name for name in list(sys.modules) if name in finished] if len(finished) > 1 else list(finished)
 

@@ -17,6 +17,13 @@ def test_late_activation_reaches_a_name_that_the_script_imported(toy):
     assert toy.python("from peft import greet; import compatshim; print(greet('you'))").stdout == "hello you!\n"
 
 
+@pytest.mark.parametrize("imports", ["compatshim, peft", "peft, compatshim"])
+def test_a_follow_up_on_an_imported_name_hides_no_other_patch(toy, imports):
+    ask = 'lambda there: there.wrap("greet", lambda original, name: original(name) + "?")'
+    toy.patch("peft.ask", f'edit.also("peft", {ask})', also=("peft",))
+    assert toy.python(f"import {imports}; print(peft.greet('you'))").stdout == "hello you!?\n"
+
+
 def test_a_patch_waits_for_its_module_and_status_imports_no_library(toy):
     code = "import compatshim, sys; compatshim.status(); assert 'peft' not in sys.modules"
     assert toy.states(code) == {"peft.shout": "ready"}

@@ -134,7 +134,7 @@ def as_cache(pair: Any, index: int) -> Any:
 
 
 @functools.cache
-def is_a_rotary_decoder(cls: type[Any]) -> bool:
+def is_a_rotary_decoder(cls: Any) -> bool:
     if not cls.forward.__module__.startswith("transformers.") or not cls.__name__.endswith("DecoderLayer"):
         return False
     return ROTATION in parameters_of(cls) and rotary_class(cls) is not None
@@ -145,7 +145,7 @@ def parameters_of(cls: type[Any]) -> list[str]:
     return list(inspect.signature(cls.forward).parameters)[1:]
 
 
-def cache_name(cls: type[Any]) -> str:
+def cache_name(cls: Any) -> str:
     return next(name for name in ("cache", "past_key_values", "past_key_value") if name in parameters_of(cls))
 
 
