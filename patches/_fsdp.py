@@ -102,7 +102,9 @@ def _abandon_fsdp2_step(root: Any) -> None:
         state._state_ctx.post_backward_final_callback_queued = False
     for parameter in (parameter for group in groups for parameter in group.fsdp_params):
         # zero_grad() reaches only the shards; gradients not yet reduced sit on the gathered copies.
-        parameter.unsharded_accumulated_grad = parameter.sharded_param.grad = None
+        parameter.sharded_param.grad = None
+        if "unsharded_accumulated_grad" in vars(parameter):  # later, only a view of the gathered copy's gradient
+            parameter.unsharded_accumulated_grad = None
         if getattr(parameter, "_unsharded_param", None) is not None:
             parameter._unsharded_param.grad = None
 

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import compatshim
 from compatshim import effects
 from compatshim.editor import MISSING, Editor, Journal
 from compatshim.patches._fields import OldField, accept_old_fields, no_effect
@@ -36,6 +37,7 @@ def editor():
     yield lambda name=__name__: Editor(importlib.import_module(name), journal)
     journal.undo()
     torch._dynamo.reset()
+    compatshim.activate()
 
 
 def test_compile_runs_a_patch_that_speaks_in_one_graph(editor):

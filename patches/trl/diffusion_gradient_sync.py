@@ -18,7 +18,7 @@ PATCH = Patch(
     symptom="the update differs",
     remedy="Run these trainers in one process, or under DeepSpeed.",
     cost="Under DDP only: an all-reduce of the trainable gradients at each update, as DDP itself would make.",
-    needs=("diffusers", "peft", "trl>=0.9.4"),
+    needs=("diffusers", "peft", "trl>=0.9.4,<0.24"),
     ranks=2,
 )
 

@@ -18,7 +18,7 @@ PATCH = Patch(
     symptom="train_micro_batch_size_per_gpu",
     remedy="Set train_micro_batch_size_per_gpu to a number in the DeepSpeed config.",
     upstream=("huggingface/trl#2388",),
-    needs=("diffusers", "peft", "trl>=0.9.4"),
+    needs=("diffusers", "peft", "trl>=0.9.4,<0.24"),
     ranks=2,
     harness="deepspeed",
 )

@@ -22,7 +22,7 @@ PATCH = Patch(
     symptom="rank 1 took no part",
     remedy="Set save_freq above num_epochs, and save at the end.",
     cost="Every rank takes part in the save.",
-    needs=("diffusers", "peft", "deepspeed", "trl>=0.9.4"),
+    needs=("diffusers", "peft", "deepspeed", "trl>=0.9.4,<0.24"),
     ranks=2,
     harness="deepspeed",
 )

@@ -200,7 +200,9 @@ def reproduce(device: str, folder: Path) -> None:
 
     rows = Dataset.from_dict({"prompt": texts.SENTENCES[2:], "completion": [" yes", " no"], "label": [True, False]})
     config = KTOConfig(str(folder), use_cpu=device == "cpu", max_length=7, max_prompt_length=2, report_to=[])
-    row = KTOTrainer(models.llama(), models.llama(), config, rows, tokenizer=texts.tokenizer()).train_dataset[0]
+    row = KTOTrainer(
+        models.llama(), models.llama(), config, train_dataset=rows, tokenizer=texts.tokenizer()
+    ).train_dataset[0]
     prompt = [token for token in row.get("prompt_ids") or row["prompt_input_ids"] if token != texts.BOS]
     assert prompt == texts.ids("red bird"), f"KTO has other rows: {prompt}"
 
