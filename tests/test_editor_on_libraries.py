@@ -33,6 +33,7 @@ def times_ten(original, *args):
 
 @pytest.fixture
 def editor():
+    compatshim.deactivate()  # or the real patches would lie under the test's own
     journal = Journal()
     yield lambda name=__name__: Editor(importlib.import_module(name), journal)
     journal.undo()

@@ -200,11 +200,9 @@ def reproduce(device: str, folder: Path) -> None:
 
     rows = Dataset.from_dict({"prompt": texts.SENTENCES[2:], "completion": [" yes", " no"], "label": [True, False]})
     config = KTOConfig(str(folder), use_cpu=device == "cpu", max_length=7, max_prompt_length=2, report_to=[])
-    row = KTOTrainer(
-        models.llama(), models.llama(), config, train_dataset=rows, tokenizer=texts.tokenizer()
-    ).train_dataset[0]
-    prompt = [token for token in row.get("prompt_ids") or row["prompt_input_ids"] if token != texts.BOS]
-    assert prompt == texts.ids("red bird"), f"KTO has other rows: {prompt}"
+    trainer = KTOTrainer(models.llama(), models.llama(), config, train_dataset=rows, tokenizer=texts.tokenizer())
+    prompts = [row.get("prompt_ids") or row["prompt_input_ids"][1:] for row in trainer.train_dataset]  # less the BOS
+    assert sorted(prompts) == [texts.ids("red bird"), texts.ids("old tree")], f"KTO has other rows: {prompts}"
 
     model = models.with_lora(models.llama(), task_type="CAUSAL_LM")
     margin = 2 * (log_ratio(model) - log_ratio(models.llama()))
