@@ -35,6 +35,7 @@ CONTEMPORARIES = (
 _declared: dict[str, str] = {}
 _evidence: dict[str, str] = {}  # each removed name that the script used, and the last release that had it
 _told: set[str] = set()
+_known_to_be_old = False  # kept ready, because hooks ask at every layer, also while they are compiled
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ defaults: dict[OldDefault, Callable[[], None]] = {}  # those of the applied patc
 
 
 def declare(pins: Iterable[tuple[str, str]]) -> None:
+    global _known_to_be_old
     given = dict(pins)
     _declared.clear()
     _meets.cache_clear()
@@ -72,6 +74,7 @@ def declare(pins: Iterable[tuple[str, str]]) -> None:
     if anchor is not None:
         earlier = [row for row in CONTEMPORARIES if Version(row[DATED.index(anchor)]) <= Version(given[anchor])]
         _declared.update(zip(DATED, (earlier or CONTEMPORARIES[:1])[-1]), **given)
+    _known_to_be_old = bool(_evidence) or declared("transformers<5.0")
 
 
 def declared(condition: str) -> bool:
@@ -87,7 +90,7 @@ def _meets(condition: str) -> bool:
 
 def is_old() -> bool:
     """Whether the script is known to be from before transformers 5, or to use a removed name."""
-    return bool(_evidence) or declared("transformers<5.0")
+    return _known_to_be_old
 
 
 def predates(condition: str) -> bool:
@@ -101,7 +104,8 @@ def predates(condition: str) -> bool:
 
 def note(removed_name: str, last_release: str) -> None:
     """The script has used a name that lasted until a release such as "trl 0.19"."""
-    first = not _evidence
+    global _known_to_be_old
+    first, _known_to_be_old = not _evidence, True
     _evidence.setdefault(removed_name, last_release)
     if first and not _declared:
         for default in list(defaults):

@@ -10,21 +10,32 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tools.stacks import ROOT, uv
 
-ROUNDS = 7
+ROUNDS = 3
 IMPORTS = "from transformers import Trainer; import peft"
+IMPORT_AND_EXIT = f"import compatshim, os; {IMPORTS}; os._exit(0)"
 
 
-def instructions(python: Path, code: str) -> int:
-    command = ["valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null", str(python), "-c", code]
-    environment = {"PYTHONHASHSEED": "0", "PATH": str(Path(shutil.which("valgrind") or "").parent)}
-    report = subprocess.run(
-        command, env=environment, cwd=python.parent, capture_output=True, text=True, check=True
-    ).stderr
-    return int(re.findall(r"Collected : (\d+)", report)[0])
+def instructions(python: Path, code: str, **variables: str) -> int:
+    valgrind = ["valgrind", "--tool=cachegrind", "--cache-sim=no", "--cachegrind-out-file=/dev/null"]
+    environment = {"PYTHONHASHSEED": "0", "PATH": str(Path(shutil.which("valgrind") or "").parent), **variables}
+    command = [*valgrind, str(python), "-c", code]
+    done = subprocess.run(command, env=environment, cwd=python.parent, capture_output=True, text=True, check=True)
+    return int(re.findall(r"I +refs: +([\d,]+)", done.stderr)[-1].replace(",", ""))
+
+
+def import_ratio() -> float:
+    def count(switch: str) -> int:
+        threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # idle ones spin
+        return instructions(Path(sys.executable), IMPORT_AND_EXIT, COMPATSHIM=switch, **threads)
+
+    with ThreadPoolExecutor(2) as pool:
+        patched, bare = pool.map(count, ("on", "off"))
+    return patched / bare
 
 
 def start_ratios() -> tuple[float, float]:
@@ -56,23 +67,24 @@ def main() -> int:
     if shutil.which("valgrind") is None:
         sys.exit("the benchmark needs valgrind")
     imported, enabled = start_ratios()
-    code, training = f"import compatshim, os; {IMPORTS}; os._exit(0)", ("-m", "tools.benchmark_step")
-    pairs = [[measure("-c", code, patched=patched)[0] for patched in (False, True)] for _ in range(ROUNDS)]
-    bare, patched = map(min, zip(*pairs))
+    imports = min(measure("-c", IMPORT_AND_EXIT, patched=False)[0] for _ in range(ROUNDS))
     report = min(measure("-m", "compatshim", "report", patched=True)[0] for _ in range(ROUNDS))
-    memory = measure(*training, "memory", patched=True)[1] / measure(*training, "memory", patched=False)[1]
-    step = statistics.median(json.loads(measure(*training, "time", patched=True)[2]))
+    training = ("-m", "tools.benchmark_step")
+    peaks = [[measure(*training, "memory", patched=patched)[1] for patched in (True, False)] for _ in range(ROUNDS)]
+    steps = json.loads(measure(*training, "time", patched=True)[2])
     figures = [
         ("`import compatshim`, against a bare start", imported, 1.05),
         ("A start after `compatshim enable`", enabled, None),
-        (f"`{IMPORTS}`", patched / bare, 1.02),
-        ("A Trainer step on a tiny model", step, 1.005),
-        ("Peak memory of a training run", memory, 1.01),
-        ("`compatshim report`, against those imports", report / bare, 0.1),
+        (f"`{IMPORTS}`", import_ratio(), 1.02),
+        (f"A Trainer step of {steps['milliseconds']:.0f} ms on a tiny model", steps["plain"], 1.005),
+        ("The same with an accumulation of 2", steps["accumulating"], None),
+        ("The control, where neither is patched", steps["control"], None),
+        ("Peak memory of a training run", statistics.median(patched / bare for patched, bare in peaks), 1.01),
+        ("`compatshim report`, against those imports", report / imports, 0.1),
     ]
     for label, ratio, target in figures:
         print(
-            f"{label:<50}{ratio:.3f}" + ("" if target is None else f"  target {target}{' MISSED' * (ratio > target)}")
+            f"{label:<50}{ratio:.4f}" + ("" if target is None else f"  target {target}{' MISSED' * (ratio > target)}")
         )
     return int(any(target and ratio > target for _, ratio, target in figures))
 

@@ -66,6 +66,13 @@ class Run:
         return self.predates_the_count or not self.scales_by_hand
 
     @functools.cached_property
+    def is_alone(self) -> bool:
+        """One process and one device, with nothing beneath Trainer that divides the loss."""
+        trainer, accelerator = self.trainer, self.trainer.accelerator
+        divides = trainer.is_deepspeed_enabled or accelerator.gradient_accumulation_steps > 1
+        return bool(accelerator.num_processes == 1 and trainer.args.n_gpu <= 1 and not divides)
+
+    @functools.cached_property
     def declared_scaled(self) -> bool | None:
         if self.loss_function is not None and not callable(self.loss_function):
             return True  # how trl declares it

@@ -85,6 +85,8 @@ def note_the_window(original: Original, trainer: Any, *args: Any, **kwargs: Any)
 
 
 def follow_a_step(run: Run, training_step: Original, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    if run.is_alone and run.trainer.args.gradient_accumulation_steps == 1:  # the loss is the whole update's already
+        return training_step(model, inputs, *args, **kwargs)
     count, watch = run.watch(args[0] if args else kwargs.get(COUNT), model)
     if args:
         args = (count, *args[1:])

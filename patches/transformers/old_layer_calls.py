@@ -67,7 +67,7 @@ def rotate_if_left_out(original: Original, layer: Any, /, *args: Any, **kwargs: 
 
 def call_in_either_form(original: Original, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     rotated = ROTATION in kwargs or any(isinstance(value, tuple) for value in args[1:3])
-    if "past_key_value" not in kwargs and (compiling() or (rotated and not era.is_old())):
+    if "past_key_value" not in kwargs and ((rotated and not era.is_old()) or compiling()):
         return original(layer, *args, **kwargs)
     if not is_a_rotary_decoder(layer.__class__) or callers.package() == "transformers":
         return original(layer, *args, **kwargs)
