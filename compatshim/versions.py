@@ -8,9 +8,9 @@ import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import eq, ge, gt, le, lt, ne
 from pathlib import Path
 
-from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 # Where the libraries state their version: torch, most others, DeepSpeed.
@@ -18,6 +18,8 @@ VERSION_MODULES = ("version.py", "__init__.py", "git_version_info_installed.py")
 CHECKOUT_FILES = ("VERSION", "version.txt")  # trl's and DeepSpeed's, beside the package
 ASSIGNMENT = re.compile(r"""^(?:__version__|version)\s*(?::\s*str\s*)?=\s*["']([^"'\n]*)["']""", re.MULTILINE)
 METADATA_FIELD = re.compile(r"^Version: *(\S+)", re.MULTILINE)
+CLAUSE = re.compile(r"([<>]=?|[=!]=) *(\d+(?:\.\d+)*)(\.\*)?")
+COMPARISONS = {"<": lt, "<=": le, "==": eq, "!=": ne, ">=": ge, ">": gt}
 NEWEST_TESTED = {
     "torch": "2.16.0",
     "transformers": "5.27.1",
@@ -52,7 +54,17 @@ def find(library: str) -> Installed | None:
 @functools.cache
 def satisfies(version: str, specifier: str) -> bool:
     """Vendor builds and pre-releases, such as 2.5.0a0+nv24.08 and 4.47.0.dev0, count as their release."""
-    return Version(version).base_version in SpecifierSet(specifier)
+    return all(_meets(Version(version).release, clause.strip()) for clause in specifier.split(",") if clause.strip())
+
+
+def _meets(release: tuple[int, ...], clause: str) -> bool:
+    """packaging's specifiers would slow every job's start, for forms that no range uses."""
+    parts = CLAUSE.fullmatch(clause)
+    if parts is None:
+        raise ValueError(f"'{clause}' is not a comparison with a release, such as '>=4.46' or '==4.51.*'")
+    bound = tuple(map(int, parts[2].split(".")))
+    length = len(bound) if parts[3] else max(len(bound), len(release))
+    return bool(COMPARISONS[parts[1]](*((side + (0,) * length)[:length] for side in (release, bound))))
 
 
 def holds(condition: str) -> bool:

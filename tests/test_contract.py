@@ -21,7 +21,8 @@ def test_the_declaration_is_complete(patch_id):
     patch = PATCHES[patch_id]
     assert patch_id.partition(".")[0] in (*trigger.LIBRARIES, trigger.HUB) and len(patch_id) <= 40
     assert patch.summary.endswith(".") and patch.remedy.endswith(".") and all(patch.symptoms)
-    assert all(Requirement(text) for condition in patch.when + patch.needs for text in condition.split(" or "))
+    requirements = [Requirement(text) for condition in patch.when + patch.needs for text in condition.split(" or ")]
+    assert all(versions.CLAUSE.fullmatch(str(clause)) for wanted in requirements for clause in wanted.specifier)
     assert patch.kind != "opt-in" or patch.cost
     assert all(re.fullmatch(r"[\w.-]+/[\w.-]+#\d+", thread) for thread in patch.upstream)
     assert patch.harness not in ("fsdp", "deepspeed") or patch.kind == "guard" or patch.ranks == 2

@@ -3,6 +3,7 @@ import random
 
 import pytest
 from conftest import one_line
+from packaging.specifiers import SpecifierSet
 
 from compatshim import versions
 
@@ -13,6 +14,23 @@ from compatshim import versions
 def test_builds_count_as_their_release(version):
     assert versions.satisfies(version, ">=2.5") and versions.satisfies(version, "==2.5.0")
     assert not versions.satisfies(version, "<2.5")
+
+
+def test_a_range_means_what_it_means_to_pip():
+    pick = random.Random(0)
+
+    def release():
+        return ".".join(str(pick.choice([0, 0, 1, 9, 10])) for _ in range(pick.randint(1, 4)))
+
+    def clause():
+        comparison = pick.choice(["<", "<=", "==", "!=", ">=", ">"])
+        return comparison + release() + (pick.choice(["", ".*"]) if comparison in ("==", "!=") else "")
+
+    for _ in range(2000):
+        version, specifier = release(), ",".join(clause() for _ in range(pick.randint(0, 2)))
+        assert versions.satisfies(version, specifier) == (version in SpecifierSet(specifier)), (version, specifier)
+    with pytest.raises(ValueError, match="not a comparison"):
+        versions.satisfies("1.0", "~=1.0")
 
 
 def test_every_version_is_on_exactly_one_side_of_an_edge():
