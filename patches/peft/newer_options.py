@@ -90,10 +90,10 @@ def refusal(path: str, names: list[str], options: dict[str, Any]) -> str:
     added = [release for release, listed in ADDED_IN.items() if not set(names).isdisjoint(listed.split())]
     if added and all(any(name in listed.split() for listed in ADDED_IN.values()) for name in names):
         needed = f"peft>={added[-1]}"
-    elif options.get("peft_version"):
+    elif options.get("peft_version") not in (None, running):
         needed = f"peft {options['peft_version']}, which saved it"
     else:
-        needed = f"the peft that saved it, which is not {running}"
+        needed = "the peft, or the fork of it, that wrote this option"
     settings = ", ".join(f"{name}={options[name]!r}" for name in names)
     return (
         f"compatshim: {path} sets {settings}, which peft {running} doesn't know, so it would load another model than "
