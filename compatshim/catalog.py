@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import importlib
 import re
+import sys
 from pathlib import Path
 from types import ModuleType
 
@@ -16,7 +17,7 @@ DECLARATION = re.compile(r"^PATCH = (Patch\(\n.*?^\))", re.MULTILINE | re.DOTALL
 
 def files() -> dict[str, Path]:
     """Each patch's file by id. Names that start with an underscore are helpers."""
-    (root,) = importlib.import_module(PACKAGE).__path__
+    (root,) = _package().__path__
     return {f"{path.parent.name}.{path.stem}": path for path in sorted(Path(root).glob("[!_]*/[!_.]*.py"))}
 
 
@@ -37,4 +38,16 @@ def declarations() -> dict[str, Patch]:
 
 
 def load(patch_id: str) -> ModuleType:
-    return importlib.import_module(f"{PACKAGE}.{patch_id}")
+    return importlib.import_module(f"{_package().__name__}.{patch_id}")
+
+
+def _package() -> ModuleType:
+    """Python started in a clone finds the source ahead of the installed copy, and there the patches lie beside it."""
+    try:
+        return importlib.import_module(PACKAGE)
+    except ModuleNotFoundError:
+        clone = Path(__file__).parent.parent
+        if not (clone / "pyproject.toml").exists():
+            raise
+    sys.modules["compatshim"].__path__.append(str(clone))
+    return importlib.import_module(PACKAGE)

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from conftest import one_line
 
@@ -22,6 +24,13 @@ def test_a_follow_up_on_an_imported_name_hides_no_other_patch(toy, imports):
     ask = 'lambda there: there.wrap("greet", lambda original, name: original(name) + "?")'
     toy.patch("peft.ask", f'edit.also("peft", {ask})', also=("peft",))
     assert toy.python(f"import {imports}; print(peft.greet('you'))").stdout == "hello you!?\n"
+
+
+def test_python_started_in_a_clone_finds_the_clones_patches(toy):
+    shutil.copytree(toy.site / "compatshim", toy.folder / "compatshim")
+    (toy.folder / "compatshim/patches").rename(toy.folder / "patches")
+    (toy.folder / "pyproject.toml").touch()
+    assert toy.python("import compatshim, peft; print(peft.greet('you'))").stdout == "hello you!\n"
 
 
 def test_a_patch_waits_for_its_module_and_status_imports_no_library(toy):
