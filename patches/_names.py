@@ -64,6 +64,8 @@ class OldNames:
         return self._placeholder(f"{module}.{name}", last) if found is MISSING else found
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if not name.startswith(self.library):  # some missing imports are tried again at every step
+            return None
         if not (self._old_module(name) and name in self._searching) and not self._admits_module(name):
             return None
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
