@@ -107,7 +107,8 @@ def test_any_text_gives_versions_or_the_one_error(tmp_path):
     assert read > 500
 
 
-def test_a_library_that_is_left_out_is_dated_by_the_others():
+def test_a_library_that_is_left_out_is_dated_by_the_others(monkeypatch):
+    monkeypatch.setattr(era, "_evidence", {})  # other tests use removed names in this process
     try:
         era.declare([("trl", "0.12")])
         assert era.declared("transformers<5.0") and not era.declared("transformers<4.46")
