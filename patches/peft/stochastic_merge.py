@@ -79,7 +79,7 @@ def reproduce(device: str, folder: Path) -> None:
         (nn.Linear(2048, 128), torch.bfloat16, 1e-4, False),
         (nn.Linear(2048, 128), torch.float16, 1e-5, True),
         (nn.Embedding(2048, 128), torch.bfloat16, 1e-4, False),
-        (nn.Conv2d(256, 128, 3), torch.bfloat16, 1e-4, False),
+        (nn.Conv2d(256, 128, 3), torch.bfloat16, 1e-4, not holds("peft==0.7.*")),  # whose own safe merge raises
     ):
         light, generator = LightlyTrained(layer, device, dtype, step), torch.get_rng_state()
         for _ in range(3):  # as when an online trainer syncs its weights at every step
@@ -90,3 +90,5 @@ def reproduce(device: str, folder: Path) -> None:
         assert torch.equal(generator, torch.get_rng_state()), "the merge used the script's random numbers"
         light.model.merge_and_unload(**({"safe_merge": safe} if holds("peft>=0.6") else {}))
         assert abs(light.kept() - 1) < 0.05 and light.weight.dtype == dtype, f"the merge kept {light.kept():.0%}"
+        if holds("peft>=0.7"):  # before, unloading builds new layers, which draw numbers
+            assert torch.equal(generator, torch.get_rng_state()), "the last merge used the script's random numbers"

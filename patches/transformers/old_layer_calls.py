@@ -170,8 +170,8 @@ def reproduce(device: str, folder: Path) -> None:
     places, cache = torch.arange(8, device=device)[None], DynamicCache()
     mask = torch.full((8, 8), -1e9, device=device).triu(1).expand(3, 1, 8, 8)
     first, second = model.layers
-    earlier = {"attention_mask": mask[..., :5, :], "position_ids": places[:, :5], "use_cache": True}
-    hidden, pair = first(model.embed_tokens(rows[:, :5]), past_key_value=None if PATCH.in_range else cache, **earlier)
+    needed = {} if PATCH.in_range else {"position_ids": places[:, :5], "past_key_value": cache}  # by transformers 4.47
+    hidden, pair = first(model.embed_tokens(rows[:, :5]), attention_mask=mask[..., :5, :], use_cache=True, **needed)
     early, attention, _ = second(hidden, mask[..., :5, :], places[:, :5], cache, True, True, places[0, :5])
     later = {"attention_mask": mask[..., 5:, :], "position_ids": places[:, 5:]}
     hidden = first(model.embed_tokens(rows[:, 5:]), past_key_value=pair, **later)[0]

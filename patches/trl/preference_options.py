@@ -17,7 +17,7 @@ from compatshim import era, versions
 from compatshim.patch import Editor, Original, Patch, announcer, marker
 
 from .._shadow import shadowed
-from ._calls import by_name, is_peft
+from ._calls import by_name, is_defined_in, is_peft
 from ._preference_rows import cut_before_joining, cut_joined, cut_rows, cuts_only_long_rows
 
 PATCH = Patch(
@@ -44,7 +44,8 @@ took_effect = marker(__name__)
 
 
 def apply(edit: Editor) -> None:
-    edit.also(PATCH.also[1 if versions.holds("trl>=1.8") else 5], restore_for_kto)
+    edit.also("trl.trainer.kto_trainer", restore_for_kto)
+    edit.also("trl.experimental.kto.kto_trainer", restore_for_kto)
     edit.also("trl.trainer.grpo_trainer", restore_for_grpo)
     if versions.holds("trl>=0.28"):
         edit.also(PATCH.also[3], lambda there: restore_without_a_reference(there, "ORPOTrainer"))
@@ -70,6 +71,8 @@ def restore_for_kto(edit: Editor) -> None:
         with shadowed(edit.module, "_process_tokens", cutting):
             original(trainer, *args, **kwargs)
 
+    if not is_defined_in(edit.module, "KTOTrainer"):
+        return
     if edit.has("_process_tokens"):  # until trl 1.2
         edit.wrap("KTOTrainer.__init__", cut_in_the_constructor)
     else:
