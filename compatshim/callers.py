@@ -11,8 +11,8 @@ import functools
 import linecache
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 from compatshim import era, wrapping
 from compatshim.trigger import LIBRARIES
@@ -24,8 +24,7 @@ LOOKUP_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError"}
 ANY_ERROR = {"Exception", "BaseException", "None"}  # a bare `except` has None for a type
 
 
-@dataclass(frozen=True)
-class Use:
+class Use(NamedTuple):
     by_script: bool
     probing: bool
     importing: bool = False

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from compatshim import versions
 from compatshim.messages import warn
 
 
-@dataclass(frozen=True)
-class Conflict:
+class Conflict(NamedTuple):
     user: str  # the message comes when this library is imported
     used: str
     cause: str

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import functools
-import importlib
-import sys
 from collections.abc import Callable, Iterator
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 import wrapt
 
-from compatshim import effects, era
+from compatshim import effects, era, finders
 from compatshim.wrapping import Construction, Hook, Layer, Original, rebind, without_retired_layers
 
 # torch.jit.script and torch.compile run a wrapper in these twice, or not at all.
@@ -32,7 +29,10 @@ class Journal:
     def record(self, change: str, undo: Callable[[], object]) -> None:
         if change not in self.changes:
             self.changes.append(change)
-        self._undo_steps.append(undo)
+        self.on_undo(undo)
+
+    def on_undo(self, step: Callable[[], object]) -> None:
+        self._undo_steps.append(step)
 
     def undo(self) -> None:
         while self._undo_steps:
@@ -100,21 +100,11 @@ class Editor:
 
     def alias_module(self, name: str, target: str) -> None:
         """Make the removed module `name` importable, with the contents of `target`."""
-        self.add_finder(name, AliasFinder(name, target))
+        self.add_finder(name, finders.AliasFinder(name, target))
 
-    def add_finder(self, name: str, finder: Any) -> None:
-        """Let `finder` answer for the modules that Python can't find."""
-        marking = MarkingFinder(finder, self.took_effect)
-        sys.meta_path.append(marking)  # last, so that a real module wins
-
-        def remove() -> None:
-            sys.meta_path = [other for other in sys.meta_path if other is not marking]
-            for stale in [key for key, module in list(sys.modules.items()) if _loader_of(module) is finder]:
-                del sys.modules[stale]
-                package, _, child = stale.rpartition(".")
-                getattr(sys.modules.get(package), "__dict__", {}).pop(child, None)
-
-        self._journal.record(f"+{name}", remove)
+    def add_finder(self, name: str, finder: Any, package: str = "") -> None:
+        """Let `finder` answer for the missing module `name`, or for any that `package` lacks."""
+        self._journal.record(f"+{name}", finders.add(package or name.partition(".")[0], finder, self.took_effect))
 
     def fall_back(self, provide: Callable[[str, str], object]) -> None:
         """Ask `provide(module_name, name)` for the names that the module lacks. It returns MISSING to decline.
@@ -162,6 +152,16 @@ class Editor:
             era.defaults[default] = self.took_effect
             self._journal.record(f"+{default.description}", lambda: era.defaults.pop(default))
 
+    def wrap_once_old(self, path: str, hook: Hook) -> None:
+        """Wrap when the script is known to be old, so that other scripts don't pay for it at each step."""
+        wrap = functools.partial(self.wrap, path, hook)
+        if era.is_old():
+            wrap()
+        else:
+            wrapt.resolve_path(self.module, path)  # a missing name fails now, while the patch can be rolled back
+            era.awaiting_evidence.append(wrap)
+            self._journal.on_undo(lambda: era.awaiting_evidence.remove(wrap) if wrap in era.awaiting_evidence else None)
+
     def _wrap_method(self, cls: type, name: str, hook: Hook, identity: object = None) -> None:
         wrapping = (cls, name, identity or getattr(hook, "__code__", hook))
         if wrapping not in self._journal.wrapped_methods:  # a reload may leave the class as it was
@@ -178,8 +178,8 @@ class Editor:
         self._journal.record(change, lambda: rebind(layer.installed, without_retired_layers(layer.original)))
 
     def _install(self, owner: Any, name: str, hook: Hook, change: str) -> Layer:
-        layer = Layer(wrapt.resolve_path(owner, name)[2], hook, name)
-        wrapt.wrap_object(owner, name, lambda _: layer.installed)
+        layer = Layer(hook, name)
+        wrapt.wrap_object(owner, name, layer.around)
 
         def undo() -> None:
             layer.retire()
@@ -192,36 +192,6 @@ class Editor:
 
         self._journal.record(change, undo)
         return layer
-
-
-class MarkingFinder:
-    def __init__(self, finder: Any, took_effect: effects.Mark) -> None:
-        self._finder, self._took_effect = finder, took_effect
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        spec: ModuleSpec | None = self._finder.find_spec(name, path, target)
-        if spec is not None:
-            self._took_effect()
-        return spec
-
-
-class AliasFinder:
-    def __init__(self, name: str, target: str) -> None:
-        self._name, self._target = name, target
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name == self._name else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        contents = vars(importlib.import_module(self._target))
-        vars(module).update({name: value for name, value in contents.items() if not name.startswith("__")})
-
-
-def _loader_of(module: object) -> object:
-    return vars(module).get("__loader__") if type(module) is ModuleType else None
 
 
 def with_subclasses(cls: type[Any]) -> Iterator[type[Any]]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from compatshim import catalog, conflicts, effects, era, settings, trigger, versions
+from compatshim.catalog import Gate
 from compatshim.editor import Editor, Journal
 from compatshim.messages import warn
-from compatshim.patch import NotNeeded, Patch
+from compatshim.patch import NotNeeded
 from compatshim.versions import Refusal
 
 APPLIED = ("active", "late")
@@ -21,15 +21,14 @@ class PatchError(RuntimeError):
     """A patch failed to apply, in strict mode."""
 
 
-@dataclass
 class Entry:
     """One patch in this process. Its state stays empty until its module has been imported."""
 
-    id: str
-    patch: Patch | None
-    state: str = ""
-    reason: str = ""
-    journal: Journal = field(default_factory=Journal)
+    def __init__(self, patch_id: str, path: Path) -> None:
+        self.id, self.path = patch_id, path
+        self.gate: Gate | None = None
+        self.state = self.reason = ""
+        self.journal = Journal()
 
 
 class Registry:
@@ -39,13 +38,16 @@ class Registry:
         era.declare(chosen.written_for)
         self.entries = [self._entry(patch_id, path) for patch_id, path in catalog.files().items()]
         chosen.warn_of_unknown_ids(entry.id for entry in self.entries)
-        for patch in filter(None, (entry.patch for entry in self.entries)):
-            trigger.watched.update((patch.module, *patch.also))
+        self._by_module: dict[str, list[Entry]] = {}
+        for entry in self.entries:
+            for name in {entry.gate.module, *entry.gate.also} if entry.gate else ():
+                self._by_module.setdefault(name, []).append(entry)
+        trigger.watched.update(self._by_module)
 
     def _entry(self, patch_id: str, path: Path) -> Entry:
-        entry = Entry(patch_id, None)
+        entry = Entry(patch_id, path)
         try:
-            entry.patch = catalog.declaration(path)
+            entry.gate = catalog.gate(path)
         except Exception as error:
             self._fail(entry, error)
         return entry
@@ -62,52 +64,52 @@ class Registry:
     def _catch_up_with(self, name: str) -> None:
         if self.settings.on and name in trigger.LIBRARIES:
             conflicts.announce(name)
-        for entry in self.entries:
-            if entry.patch and entry.patch.module == name:
+        for entry in self._by_module.get(name, ()):
+            if entry.gate and entry.gate.module == name:
                 if not entry.state:
-                    self._apply(entry, entry.patch, late=True)
+                    self._apply(entry, entry.gate, late=True)
             elif name in entry.journal.followups:
                 self._attempt(entry, name, entry.journal.followups[name], late=True)
 
     def module_loaded(self, name: str) -> None:
-        for entry in self.entries:
-            if entry.patch and entry.patch.module == name and entry.state != "failed":
-                self._apply(entry, entry.patch, late=False)
+        for entry in self._by_module.get(name, ()):
+            if entry.gate and entry.gate.module == name and entry.state != "failed":
+                self._apply(entry, entry.gate, late=False)
             elif name in entry.journal.followups:
                 self._attempt(entry, name, entry.journal.followups[name], late=False)
 
-    def refusal(self, patch_id: str, patch: Patch) -> Refusal | None:
+    def refusal(self, patch_id: str, gate: Gate) -> Refusal | None:
         if not self.settings.on:
             return Refusal("off", "compatshim is switched off")
         if settings.matches(patch_id, self.settings.disable):
             return Refusal("disabled", "matched by COMPATSHIM_DISABLE or activate(disable=...)")
-        out_of_range = versions.refusal(patch.when)
-        if out_of_range or patch.on_by_default or settings.matches(patch_id, self.settings.enable):
+        out_of_range = versions.refusal(gate.when)
+        if out_of_range or gate.on_by_default or settings.matches(patch_id, self.settings.enable):
             return out_of_range
-        if patch.written_for:
-            way = f"set COMPATSHIM_WRITTEN_FOR to a version in {patch.written_for}, or COMPATSHIM_ENABLE={patch_id}"
-            return None if era.declared(patch.written_for) else Refusal("opt-in", way)
+        if gate.written_for:
+            way = f"set COMPATSHIM_WRITTEN_FOR to a version in {gate.written_for}, or COMPATSHIM_ENABLE={patch_id}"
+            return None if era.declared(gate.written_for) else Refusal("opt-in", way)
         return Refusal("opt-in", f"set COMPATSHIM_ENABLE={patch_id}")
 
-    def _apply(self, entry: Entry, patch: Patch, *, late: bool) -> None:
+    def _apply(self, entry: Entry, gate: Gate, *, late: bool) -> None:
         def gate_and_apply(edit: Editor) -> None:
-            refusal = self.refusal(entry.id, patch)
+            refusal = self.refusal(entry.id, gate)
             if refusal is None:
                 entry.state = "late" if late else "active"
-                entry.reason = _found(patch) + (f"; applied after {patch.module} was imported" if late else "")
+                entry.reason = _found(gate) + (f"; applied after {gate.module} was imported" if late else "")
                 catalog.load(entry.id).apply(edit)
                 return
             entry.state, entry.reason = refusal.state, refusal.reason
             if refusal.state == "unknown version":
                 warn(f"{refusal.reason}, so the patches that depend on it are left out.")
 
-        self._attempt(entry, patch.module, gate_and_apply, late=late)
+        self._attempt(entry, gate.module, gate_and_apply, late=late)
 
     def _attempt(self, entry: Entry, module_name: str, apply: Callable[[Editor], None], *, late: bool) -> None:
         known = set(entry.journal.followups)
         try:
             apply(Editor(sys.modules[module_name], entry.journal, late=late, patch_id=entry.id))
-            if undeclared := entry.journal.followups.keys() - set(entry.patch.also if entry.patch else ()):
+            if undeclared := entry.journal.followups.keys() - set(entry.gate.also if entry.gate else ()):
                 raise ValueError(f"{min(undeclared)} is missing from the declaration's `also`")
         except NotNeeded as veto:
             entry.journal.undo()
@@ -120,7 +122,7 @@ class Registry:
 
     def _fail(self, entry: Entry, error: Exception) -> None:
         entry.journal.undo()
-        entry.state, entry.reason = "failed", " ".join(f"{type(error).__name__}: {error}".split())
+        entry.state, entry.reason = "failed", _one_line(error)
         if self.settings.strict:
             raise PatchError(f"compatshim: {entry.id} failed to apply: {entry.reason}") from error
         warn(f"{entry.id} failed to apply and was rolled back: {entry.reason}")
@@ -130,10 +132,14 @@ class Registry:
             entry.journal.undo()
 
     def describe(self, entry: Entry) -> dict[str, Any]:
-        state, reason, patch = entry.state, entry.reason, entry.patch
-        if patch and not state:
-            refusal = self.refusal(entry.id, patch)
-            state, reason = (refusal.state, refusal.reason) if refusal else ("ready", _found(patch))
+        state, reason, patch = entry.state, entry.reason, None
+        try:
+            patch = catalog.declaration(entry.path)
+        except Exception as error:
+            state, reason = "failed", _one_line(error)
+        if entry.gate and not state:
+            refusal = self.refusal(entry.id, entry.gate)
+            state, reason = (refusal.state, refusal.reason) if refusal else ("ready", _found(entry.gate))
         declared = {name: getattr(patch, name, None) for name in ("kind", "summary", "remedy", "cost")}
         seen = {"changes": list(entry.journal.changes), "took_effect": entry.id in effects.marked}
         return {"id": entry.id, "state": state, "reason": reason, **declared, **seen}
@@ -222,6 +228,10 @@ def _finished(module_name: str) -> bool:
     return module is not None and not getattr(getattr(module, "__spec__", None), "_initializing", False)
 
 
-def _found(patch: Patch) -> str:
-    found = ((library, versions.find(library)) for library in versions.libraries_in(patch.when))
+def _one_line(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())
+
+
+def _found(gate: Gate) -> str:
+    found = ((library, versions.find(library)) for library in versions.libraries_in(gate.when))
     return ", ".join(f"{library} {installed.version}" for library, installed in found if installed)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from packaging.version import Version
 
@@ -38,8 +38,7 @@ _told: set[str] = set()
 _known_to_be_old = False  # kept ready, because hooks ask at every layer, also while they are compiled
 
 
-@dataclass(frozen=True)
-class OldDefault:
+class OldDefault(NamedTuple):
     """A default whose absence harms an old script."""
 
     description: str
@@ -63,6 +62,7 @@ class OldDefault:
 
 
 defaults: dict[OldDefault, Callable[[], None]] = {}  # those of the applied patches, each with what marks its patch
+awaiting_evidence: list[Callable[[], None]] = []  # the changes that only an old script gets
 
 
 def declare(pins: Iterable[tuple[str, str]]) -> None:
@@ -107,6 +107,8 @@ def note(removed_name: str, last_release: str) -> None:
     global _known_to_be_old
     first, _known_to_be_old = not _evidence, True
     _evidence.setdefault(removed_name, last_release)
+    while awaiting_evidence:
+        awaiting_evidence.pop(0)()
     if first and not _declared:
         for default in list(defaults):
             default.catch_up()

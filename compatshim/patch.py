@@ -44,10 +44,6 @@ class Patch:
             raise ValueError(f"unknown kind '{self.kind}'")
 
     @property
-    def on_by_default(self) -> bool:
-        return self.kind != "opt-in" and not self.written_for
-
-    @property
     def in_range(self) -> bool:
         """A reproducer must pass where the fault is absent, so it checks the patch's own conduct only if this holds."""
         return versions.refusal(self.when) is None

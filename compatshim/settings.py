@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from compatshim.messages import warn
 from compatshim.trigger import OFF, ON
@@ -21,8 +21,7 @@ class BadSetting(ValueError):
     stops_the_job = True
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     on: bool
     enable: tuple[str, ...]
     disable: tuple[str, ...]

@@ -7,9 +7,9 @@ import importlib.util
 import re
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
 from operator import eq, ge, gt, le, lt, ne
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
@@ -30,17 +30,17 @@ NEWEST_TESTED = {
 }
 MOST_CERTAIN_FIRST = ("not installed", "not needed", "unknown version")
 
+_origins: dict[tuple[str, ...], str] = {}  # by library and sys.path. A miss isn't kept: a notebook may install it next.
 
-@dataclass(frozen=True)
-class Installed:
+
+class Installed(NamedTuple):
     """A library that can be imported. Its version is None when `problem` says why it can't be read."""
 
     version: str | None
     problem: str = ""
 
 
-@dataclass(frozen=True)
-class Refusal:
+class Refusal(NamedTuple):
     state: str
     reason: str
 
@@ -54,7 +54,12 @@ def find(library: str) -> Installed | None:
 @functools.cache
 def satisfies(version: str, specifier: str) -> bool:
     """Vendor builds and pre-releases, such as 2.5.0a0+nv24.08 and 4.47.0.dev0, count as their release."""
-    return all(_meets(Version(version).release, clause.strip()) for clause in specifier.split(",") if clause.strip())
+    return all(_meets(_release(version), clause.strip()) for clause in specifier.split(",") if clause.strip())
+
+
+@functools.cache
+def _release(version: str) -> tuple[int, ...]:
+    return Version(version).release
 
 
 def _meets(release: tuple[int, ...], clause: str) -> bool:
@@ -87,6 +92,7 @@ def libraries_in(conditions: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+@functools.cache
 def split(requirement: str) -> tuple[str, str]:
     library, specifier = re.split(r"(?=[<>=!~])|$", requirement, maxsplit=1)
     return library.strip(), specifier.strip()
@@ -109,8 +115,13 @@ def _origin(library: str) -> str | None:
         module = sys.modules[library]
         origin: str | None = getattr(module, "__dict__", {}).get("__file__")
         return origin
-    spec = importlib.util.find_spec(library)
-    return spec.origin if spec is not None and spec.has_location else None  # a bare folder has no location
+    search = (library, *sys.path)
+    if search not in _origins:
+        spec = importlib.util.find_spec(library)
+        if spec is None or spec.origin is None or not spec.has_location:  # a bare folder has no location
+            return None
+        _origins[search] = spec.origin
+    return _origins[search]
 
 
 @functools.cache

@@ -17,28 +17,33 @@ _retired: dict[int, Layer] = {}  # by the id of the installed object, which the 
 class Layer:
     """One hook round one attribute. Once retired it passes calls through, wherever it is still referenced."""
 
-    def __init__(self, original: Any, hook: Hook, name: str) -> None:
-        self.original = original
+    def __init__(self, hook: Hook, name: str) -> None:
         self.hook: Hook | None = hook
-        if isinstance(original, (staticmethod, classmethod)):
-            self.installed: Any = type(original)(self._function(original.__func__, name))
-        elif type(original) is property and original.fget is not None:
-            self.installed = original.getter(self._function(original.fget, name))
-        elif callable(original) and not isinstance(original, type):
-            self.installed = self._function(original, name)
-        else:
-            raise TypeError(f"{name} is a {type(original).__name__}, not a function, method or property")
+        self.name = name
 
-    def _function(self, inner: Original, name: str) -> Original:
+    def around(self, original: Any) -> Any:
+        """What to install in its place."""
+        self.original = original
+        if isinstance(original, (staticmethod, classmethod)):
+            self.installed: Any = type(original)(self._function(original.__func__))
+        elif type(original) is property and original.fget is not None:
+            self.installed = original.getter(self._function(original.fget))
+        elif callable(original) and not isinstance(original, type):
+            self.installed = self._function(original)
+        else:
+            raise TypeError(f"{self.name} is a {type(original).__name__}, not a function, method or property")
+        return self.installed
+
+    def _function(self, inner: Original) -> Original:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if self.hook is None:
                 return inner(*args, **kwargs)
             return self.hook(inner, *args, **kwargs)
 
         # torch.compile counts recompilations for each code object.
-        wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+        wrapper.__code__ = wrapper.__code__.replace(co_name=self.name)
         functools.update_wrapper(wrapper, inner)
-        if name == "forward":  # accelerate's unwrap_model strips every __wrapped__ from it
+        if self.name == "forward":  # accelerate's unwrap_model strips every __wrapped__ from it
             vars(wrapper)["__signature__"] = inspect.signature(inner)
             del vars(wrapper)["__wrapped__"]
         return wrapper

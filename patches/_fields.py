@@ -6,11 +6,10 @@ A value is translated into today's fields, and kept on the instance as a plain a
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from compatshim import callers, era
 from compatshim.patch import Editor, Mark, Original
@@ -18,8 +17,7 @@ from compatshim.patch import Editor, Mark, Original
 from ._removed import RemovedArgument, is_gone, last_releases, refusal
 
 
-@dataclasses.dataclass(frozen=True)
-class Old:
+class Old(NamedTuple):
     """What becomes of a removed field or keyword. With neither `translate` nor `instead`, `note` says why."""
 
     default: Any

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from packaging.version import Version
 
@@ -22,13 +22,12 @@ from ._removed import is_gone, last_releases, refusal
 Source = Callable[[], object]
 
 
-@dataclass(frozen=True)
-class OldModule:
+class OldModule(NamedTuple):
     last_release: str
     targets: tuple[str, ...] = ()  # where its names are now; a name in none of them becomes a placeholder
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class OldNames:
     library: str
     recent: str  # a script for today's defaults may use a name that lasted to this release
@@ -43,7 +42,7 @@ class OldNames:
 
     def serve(self, edit: Editor, also: tuple[str, ...]) -> None:
         edit.fall_back(self.provide)
-        edit.add_finder(f"{self.library}'s removed modules", self)
+        edit.add_finder(f"{self.library}'s removed modules", self, self.library)
         for module in also:
             edit.also(module, lambda there: there.fall_back(self.provide))
 
@@ -64,8 +63,6 @@ class OldNames:
         return self._placeholder(f"{module}.{name}", last) if found is MISSING else found
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if not name.startswith(self.library):  # some missing imports are tried again at every step
-            return None
         if not (self._old_module(name) and name in self._searching) and not self._admits_module(name):
             return None
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]

@@ -32,6 +32,9 @@ def test_the_declaration_is_complete(patch_id):
 def test_the_file_is_what_its_declaration_says(patch_id):
     module = catalog.load(patch_id)
     assert PATCHES[patch_id] == module.PATCH and module.__doc__
+    assert catalog.gate(catalog.files()[patch_id]) == tuple(
+        getattr(module.PATCH, name) for name in catalog.Gate._fields
+    )
     assert callable(module.apply) and callable(module.reproduce)
     assert module.PATCH.kind != "silent" or "say(" in catalog.files()[patch_id].read_text()
 

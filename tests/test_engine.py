@@ -111,6 +111,64 @@ def test_an_unreadable_patch_file_fails_alone(toy, source):
     assert toy.states() == {"peft.damaged": "failed", "peft.shout": "active"}
 
 
+def test_a_patch_file_with_windows_line_ends_applies(toy):
+    path = toy.site / "compatshim/patches/peft/shout.py"
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    assert toy.states() == {"peft.shout": "active"}
+
+
+def test_a_range_may_span_lines_with_comments(toy):
+    path = toy.site / "compatshim/patches/peft/shout.py"
+    spread = '(\n        "peft>=1",  # not "peft>=2"\n        "peft<{}",\n    )'
+    source = path.read_text()
+    for limit, state in (("1.1", "active"), ("1.0", "not needed")):
+        path.write_text(source.replace("('peft>=1',)", spread.format(limit)))
+        assert toy.states() == {"peft.shout": state}
+
+
+ONCE_OLD = 'edit.wrap_once_old("Greeter.{}", shout)'
+EVIDENCE = "from compatshim import era; era.note('name', 'peft 0.9')"
+
+
+@pytest.mark.parametrize(
+    ("then", "written_for", "greeting"),
+    [
+        ("pass", "", "hello"),
+        ("pass", "transformers==4.33", "hello!"),
+        (f"{EVIDENCE}; {EVIDENCE}", "", "hello!"),
+        (f"{EVIDENCE}; compatshim.deactivate()", "", "hello"),
+        (f"compatshim.deactivate(); {EVIDENCE}", "", "hello"),
+    ],
+)
+def test_a_wrapper_for_old_scripts_waits_until_the_script_is_known_as_one(toy, then, written_for, greeting):
+    toy.patch(apply=ONCE_OLD.format("greet"))
+    code = f"import compatshim, peft; {then}; print(peft.Greeter().greet())"
+    assert toy.python(code, COMPATSHIM_WRITTEN_FOR=written_for).stdout == f"{greeting}\n"
+
+
+def test_a_wrapper_for_old_scripts_that_has_no_target_fails_at_once(toy):
+    toy.patch(apply=ONCE_OLD.format("missing"))
+    assert toy.states(f"import compatshim, peft; {EVIDENCE}") == {"peft.shout": "failed"}
+
+
+def test_patches_share_one_finder_which_goes_with_the_last_of_them(toy):
+    for name in ("first", "second"):
+        toy.patch(f"peft.{name}", apply=f'edit.alias_module("peft.{name}", "peft.core")')
+    code = """
+        import compatshim, importlib.util, peft, sys
+        def look():
+            finders = sum(finder.__module__ == "compatshim.finders" for finder in sys.meta_path)
+            print(finders, *(name for name in ("first", "second") if importlib.util.find_spec(f"peft.{name}")))
+        import peft.first, peft.second
+        look()
+        compatshim.activate(disable=["peft.first"])
+        look()
+        compatshim.deactivate()
+        look()
+    """
+    assert toy.python(code).stdout == "1 first second\n1 second\n0\n"
+
+
 def test_a_probe_can_veto(toy):
     toy.patch(apply='edit.wrap("greet", shout)\nraise NotNeeded("fixed upstream")')
     done = toy.python(f"import compatshim, peft; {GREET}; print(compatshim.status()['patches'][0]['reason'])")

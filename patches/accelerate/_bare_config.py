@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._batch_sizes import ACCUMULATION, MICRO, TOTAL, number, remaining_factor
 
 SIZED_BY_THE_MODEL = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
 
 
-@dataclass(frozen=True)
-class Given:
+class Given(NamedTuple):
     written: dict[str, Any]  # as the user wrote it
     filled: dict[str, Any]  # with the arguments' values in place of "auto"
     micro_batch: int

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +36,6 @@ SAMPLE = 1 << 16
 current = threading.local()  # .tally, while a merge is under way
 
 
-@dataclass
 class Tally:
     kept: float = 0.0
     wanted: float = 0.0

@@ -17,14 +17,18 @@ def before_counting(edit: Editor, see: Callable[[Any, Any], Any]) -> None:
 
     def shown(trainer: Any, batch: Any) -> Any:
         labels: Any = batch.get("labels") if isinstance(batch, Mapping) else None
-        return see(trainer, batch) if torch.is_tensor(labels) and labels.dim() > 1 and _overcounts(trainer) else batch
+        return see(trainer, batch) if torch.is_tensor(labels) and labels.dim() > 1 else batch
 
     def count_given(original: Original, trainer: Any, batch_samples: list[Any], *args: Any, **kwargs: Any) -> Any:
-        return original(trainer, [shown(trainer, batch) for batch in batch_samples], *args, **kwargs)
+        if _overcounts(trainer):
+            batch_samples = [shown(trainer, batch) for batch in batch_samples]
+        return original(trainer, batch_samples, *args, **kwargs)
 
     def count_fetched(
         original: Original, trainer: Any, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any
     ) -> Any:
+        if not _overcounts(trainer):
+            return original(trainer, epoch_iterator, *args, **kwargs)
         fetched = []
 
         def fetch() -> Iterator[Any]:

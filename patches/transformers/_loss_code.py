@@ -12,8 +12,8 @@ from types import CodeType, FunctionType
 from typing import Any
 
 COUNT = "num_items_in_batch"
-ACCUMULATION = re.compile(r"accum(?!ulate|ulator)|grad_acc|(^|_)(gas|ga_steps)$", re.IGNORECASE)
-RANKS = re.compile(r"num_processes|world|average_tokens|all_reduce|n_gpu|_ranks", re.IGNORECASE)
+ACCUMULATION = r"(?i)accum(?!ulate|ulator)|grad_acc|(^|_)(gas|ga_steps)$"
+RANKS = r"(?i)num_processes|world|average_tokens|all_reduce|n_gpu|_ranks"
 MEAN_LOSSES = {"CrossEntropyLoss", "BCEWithLogitsLoss", "MSELoss"}
 STOCK = ("torch.", "transformers.", "accelerate.", "peft.")
 
@@ -91,8 +91,8 @@ def stock_head_ignores_count(model: Any) -> bool:
     return not any(word == COUNT or word.endswith("kwargs") for word in words[words.index("loss_function") :])
 
 
-def _names(function: FunctionType, pattern: re.Pattern[str]) -> bool:
-    return any(word.isidentifier() and pattern.search(word) for word in _words(_until_backward(function.__code__)))
+def _names(function: FunctionType, pattern: str) -> bool:
+    return any(word.isidentifier() and re.search(pattern, word) for word in _words(_until_backward(function.__code__)))
 
 
 def _divides_loss_by(function: FunctionType, number: int) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,16 +16,14 @@ from ._watched_count import Use, Watch
 running: dict[Any, Run] = {}  # by accelerator
 
 
-@dataclass
 class Step:
     """One micro-batch, from `training_step` to backward."""
 
-    watch: Watch
-    count: Any
-    in_stock_step: bool = False
-    made_up_for_ranks: bool = False
-    computed: Any = None  # what compute_loss gave the stock step
-    corrected: Any = None
+    def __init__(self, watch: Watch, count: Any) -> None:
+        self.watch, self.count = watch, count
+        self.in_stock_step = self.made_up_for_ranks = False
+        self.computed: Any = None  # what compute_loss gave the stock step
+        self.corrected: Any = None
 
 
 class Run:

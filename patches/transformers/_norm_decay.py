@@ -13,9 +13,9 @@ from ._norm_layers import LISTED_IN_2023, LISTED_LATER
 
 # The layer types and names that were spared: until 4.33, until 4.48, and until 4.52.
 RULES = {
-    "transformers<4.34": (LISTED_IN_2023.pattern, "bias"),
-    "transformers<4.49": (f"{LISTED_IN_2023.pattern}|{LISTED_LATER.pattern}", "bias"),
-    "transformers<4.53": (f"{LISTED_IN_2023.pattern}|{LISTED_LATER.pattern}", "bias|layernorm|rmsnorm"),
+    "transformers<4.34": (LISTED_IN_2023, "bias"),
+    "transformers<4.49": (f"{LISTED_IN_2023}|{LISTED_LATER}", "bias"),
+    "transformers<4.53": (f"{LISTED_IN_2023}|{LISTED_LATER}", "bias|layernorm|rmsnorm"),
 }
 _decaying: weakref.WeakSet[Any] = weakref.WeakSet()
 

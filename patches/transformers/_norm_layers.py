@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib
 import re
 
-LISTED_IN_2023 = re.compile(r"(T5|LongT5|SwitchTransformers|Pix2Struct|Pop2Piano)LayerNorm|MegaSequenceNorm")
-LISTED_LATER = re.compile(
+LISTED_IN_2023 = r"(T5|LongT5|SwitchTransformers|Pix2Struct|Pop2Piano)LayerNorm|MegaSequenceNorm"
+LISTED_LATER = (
     r"(Llama|Idefics|Gemma|RecurrentGemma|Moshi|Granite|GraniteMoe|Chameleon|Olmoe|Olmo2|Zamba)RMSNorm"
     r"|(Olmo|Cohere)LayerNorm|NemotronLayerNorm1P"
 )
@@ -17,7 +17,7 @@ class ByName(type):
         return cls.__subclasscheck__(type(layer))
 
     def __subclasscheck__(cls, layer: type) -> bool:
-        return any(LISTED_IN_2023.fullmatch(c.__name__) or LISTED_LATER.fullmatch(c.__name__) for c in layer.__mro__)
+        return any(re.fullmatch(f"{LISTED_IN_2023}|{LISTED_LATER}", base.__name__) for base in layer.__mro__)
 
 
 class ListedNorm(metaclass=ByName):

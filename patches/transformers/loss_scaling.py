@@ -57,7 +57,7 @@ def follow_the_run(original: Original, trainer: Any, *args: Any, **kwargs: Any) 
     accelerator = trainer.accelerator
     run = running[accelerator] = Run(trainer)
     try:
-        with shadowed(trainer, "training_step", around(trainer.training_step, functools.partial(follow_a_step, run))):
+        with shadowed(trainer, "training_step", around(trainer.training_step, follow_a_step, run)):
             return original(trainer, *args, **kwargs)
     finally:
         running.pop(accelerator, None)
@@ -73,8 +73,8 @@ def follow_the_evaluation(original: Original, trainer: Any, *args: Any, **kwargs
         running.pop(trainer.accelerator, None)
 
 
-def around(method: Original, hook: Callable[..., Any]) -> Original:
-    return functools.wraps(method)(lambda *args, **kwargs: hook(method, *args, **kwargs))
+def around(method: Original, hook: Callable[..., Any], *first: Any) -> Original:
+    return functools.wraps(method)(lambda *args, **kwargs: hook(*first, method, *args, **kwargs))
 
 
 def note_the_window(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -65,7 +65,7 @@ def apply(edit: Editor) -> None:
         edit.wrap("Trainer._save_checkpoint", drop_the_metrics)
         edit.before_construction("Trainer", lambda cls: supply_the_metrics(edit, cls))
     if versions.holds("transformers>=4.46"):
-        edit.also(PATCH.also[0], lambda there: there.wrap("CallbackHandler.call_event", pass_the_tokenizer))
+        edit.also(PATCH.also[0], lambda there: there.wrap_once_old("CallbackHandler.call_event", pass_the_tokenizer))
 
 
 def date_the_script(cls: type, present: dict[str, inspect.Signature]) -> None:
@@ -153,10 +153,9 @@ def reads_the_tokenizer(callback: object) -> bool:
 
 
 def pass_the_tokenizer(original: Original, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if era.is_old():
-        kwargs.setdefault("tokenizer", handler.processing_class)
-        if args[:1] == ("on_train_begin",) and any(map(reads_the_tokenizer, handler.callbacks)):
-            took_effect()
+    kwargs.setdefault("tokenizer", handler.processing_class)
+    if args[:1] == ("on_train_begin",) and any(map(reads_the_tokenizer, handler.callbacks)):
+        took_effect()
     return original(handler, *args, **kwargs)
 
 

@@ -11,7 +11,6 @@ from __future__ import annotations
 import json
 import random
 import weakref
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -40,11 +39,11 @@ say = announcer(__name__)
 took_effect = marker(__name__)
 
 
-@dataclass
 class Shuffle:
-    resumed_from: Path | None
-    at_epoch_start: dict[str, Any] | None = None
-    epoch: int | None = None
+    def __init__(self, resumed_from: Path | None) -> None:
+        self.resumed_from = resumed_from
+        self.at_epoch_start: dict[str, Any] | None = None
+        self.epoch: int | None = None
 
 
 shuffles: weakref.WeakKeyDictionary[Any, Shuffle] = weakref.WeakKeyDictionary()  # by callback handler

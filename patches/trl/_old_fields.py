@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 from .._fields import Old, kept, no_effect, refused, renamed
@@ -96,8 +95,8 @@ FIELDS = {
         "padding_value": PADDING,
     },
     "ModelConfig": {
-        "torch_dtype": dataclasses.replace(renamed("dtype"), read=given_dtype),
-        "trust_remote_code": dataclasses.replace(no_effect(False, "Only scripts read it."), dates_the_script=False),
+        "torch_dtype": renamed("dtype")._replace(read=given_dtype),
+        "trust_remote_code": no_effect(False, "Only scripts read it.")._replace(dates_the_script=False),
     },
     "ScriptArguments": {
         "config": no_effect(None, "TrlParser reads --config itself."),
