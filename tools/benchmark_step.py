@@ -1,14 +1,8 @@
-"""Run by tools.benchmark: trains a tiny Llama. With "time", it prints a step's cost with compatshim, and a control.
-
-A machine's speed drifts by more than the cost. So two forks, one of them patched, take turns step by step on one core,
-and each step is compared with its neighbour. In the control, neither is patched.
-"""
+"""Run by tools.benchmark: trains a tiny Llama, for its "memory", its "instructions" or its "time"."""
 
 from __future__ import annotations
 
-import importlib
 import json
-import multiprocessing
 import os
 import statistics
 import sys
@@ -19,18 +13,18 @@ from typing import Any
 
 import compatshim
 
-PAIRS, STEPS, WARM_UP = 12, 70, 10
-CASES = {"plain": (True, 1), "accumulating": (True, 2), "control": (False, 1)}  # patched, and the accumulation
+WARM_UP, COUNTED_STEPS = 6, 30
+ROUNDS, TIMED_STEPS = 200, 10
 
 
-def train(steps: int, accumulation: int, between_steps: Callable[[], object]) -> None:
+def train(steps: int, accumulation: int, after_step: Callable[[int], object]) -> None:
     import torch
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
     from compatshim.proof import models
 
     callback: Any = TrainerCallback()
-    callback.on_step_end = lambda *args, **kwargs: between_steps()
+    callback.on_step_end = lambda args, state, control, **kwargs: after_step(state.global_step)
     model = models.llama(hidden_size=64, intermediate_size=128)
     data = [
         {"input_ids": row, "labels": row} for row in torch.randint(0, models.VOCABULARY, (8 * steps * accumulation, 64))
@@ -41,51 +35,49 @@ def train(steps: int, accumulation: int, between_steps: Callable[[], object]) ->
         Trainer(model, args, train_dataset=data, callbacks=[callback]).train()
 
 
-def take_turns(patched: bool, accumulation: int, other: Any, results: Any) -> None:
-    """The clock stops only once the GPU, if there is one, has caught up."""
+def show_the_count(step: int) -> None:
+    """valgrind prints its count when a process ends, and a fork starts with its parent's."""
+    if step in (WARM_UP, WARM_UP + COUNTED_STEPS):
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(child, 0)
+
+
+def step_seconds(patched: bool) -> float:
+    """The median step of a short run. The clock is read only once the GPU, if there is one, has caught up."""
     import torch
 
-    starts, ends = [], []
+    ends = []
 
-    def hand_over() -> None:
+    def read_the_clock(step: int) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         ends.append(time.perf_counter())
-        other.send(None)
-        other.recv()
-        starts.append(time.perf_counter())
 
-    if patched:
-        compatshim.activate()
-    other.recv()
-    train(STEPS, accumulation, hand_over)
-    other.send(None)
-    results.send([end - start for start, end in zip(starts, ends[1:])][WARM_UP:])
+    compatshim.activate()  # for every run, so that the patches' own memory is no difference between them
+    if not patched:
+        compatshim.deactivate()
+    train(WARM_UP + TIMED_STEPS, 1, read_the_clock)
+    compatshim.deactivate()
+    return statistics.median(end - start for start, end in zip(ends[WARM_UP - 1 :], ends[WARM_UP:]))
 
 
-def compare(patched: bool, accumulation: int, goes_first: bool) -> tuple[float, float]:
-    """The ratio, and the seconds of a step without compatshim."""
-    context = multiprocessing.get_context("fork")
-    ends, results = context.Pipe(), [context.Pipe(duplex=False) for _ in range(2)]
-    jobs = zip((patched, False), [accumulation] * 2, ends, (sender for _, sender in results))
-    forks = [context.Process(target=take_turns, args=job) for job in jobs]
-    ends[goes_first].send(None)
-    for fork in forks:
-        fork.start()
-    measured, bare = (receiver.recv() for receiver, _ in results)
-    for fork in forks:
-        fork.join()
-    return statistics.median(one / other for one, other in zip(measured, bare)), statistics.median(bare)
+def take_turns() -> dict[str, list[float]]:
+    """A machine's speed drifts by more than the cost, so many short runs alternate, in an order that rotates."""
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    seconds: dict[str, list[float]] = {"patched": [], "bare": [], "control": []}
+    names = list(seconds)
+    for turn in range(ROUNDS):
+        for name in names[turn % 3 :] + names[: turn % 3]:
+            seconds[name].append(step_seconds(patched=name == "patched"))
+    return seconds
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "memory":
-        train(30, 1, lambda: None)
+        train(COUNTED_STEPS, 1, lambda step: None)
+    elif sys.argv[1] == "instructions":
+        for accumulation in (1, 2):
+            train(WARM_UP + COUNTED_STEPS, accumulation, show_the_count)
     else:
-        compatshim.deactivate()
-        for module in ("transformers.trainer", "transformers.models.llama.modeling_llama", "torch._dynamo"):
-            importlib.import_module(module)  # once, for every fork
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-        runs = {name: [compare(*case, bool(turn % 2)) for turn in range(PAIRS)] for name, case in CASES.items()}
-        ratios = {name: statistics.median(ratio for ratio, _ in pairs) for name, pairs in runs.items()}
-        print(json.dumps({**ratios, "milliseconds": 1000 * statistics.median(step for _, step in runs["plain"])}))
+        print(json.dumps(take_turns()))

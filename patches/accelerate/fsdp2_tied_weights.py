@@ -22,7 +22,7 @@ PATCH = Patch(
     module="accelerate.utils.fsdp_utils",
     symptom="the weights came untied",
     remedy="Give the outermost model a tie_weights() method that makes every tie.",
-    needs=("accelerate>=1.8", "torch>=2.6", "transformers", "peft"),
+    needs=("accelerate>=1.6", "torch>=2.6", "transformers", "peft"),
     ranks=2,
     harness="fsdp",
 )

@@ -21,7 +21,6 @@ PATCH = Patch(
     symptom="resumed on rows",
     remedy="Upgrade to accelerate 1.15 or later.",
     upstream=("huggingface/accelerate#4071",),
-    needs=("accelerate>=0.28",),
 )
 
 say = announcer(__name__)
@@ -59,11 +58,14 @@ def reproduce(device: str, folder: Path) -> None:
     from accelerate.data_loader import prepare_data_loader, skip_first_batches
 
     from compatshim.proof.oracle import each
+    from compatshim.versions import holds
+
+    seeded = {"use_seedable_sampler": True} if holds("accelerate>=0.26") else {}  # 0.24 and 0.25 always use it
 
     def loader(ranks: int) -> Any:
         torch.manual_seed(0)
         shuffled = torch.utils.data.DataLoader(range(16), 2, shuffle=True)
-        return prepare_data_loader(shuffled, num_processes=ranks, process_index=0, use_seedable_sampler=True)
+        return prepare_data_loader(shuffled, num_processes=ranks, process_index=0, **seeded)
 
     Accelerator(cpu=device == "cpu")
     for ranks, epoch_first in each((1, True), (1, False), (2, True), (2, False)):

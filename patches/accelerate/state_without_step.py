@@ -23,7 +23,7 @@ PATCH = Patch(
     errors=("accelerate/ >> KeyError: 'step'",),
     remedy="Upgrade to accelerate 1.1 or later.",
     upstream=("huggingface/accelerate#3067",),
-    needs=("transformers", "torch<2.6"),
+    needs=("transformers",),
 )
 
 took_effect = marker(__name__)
@@ -47,10 +47,14 @@ def start_a_new_accumulation(original: Original, *args: Any, **kwargs: Any) -> A
 
 
 def reproduce(device: str, folder: Path) -> None:
+    from accelerate import checkpointing
+
     from compatshim.proof import resumes
 
+    load = getattr(checkpointing, "load", torch.load)  # a newer torch needs accelerate's allow-list
+
     def drop_the_step(saved: Path) -> None:
-        states = torch.load(saved / "random_states_0.pkl")
+        states = load(saved / "random_states_0.pkl")
         states.pop("step", None)
         torch.save(states, saved / "random_states_0.pkl")
 

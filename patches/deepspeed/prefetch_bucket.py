@@ -19,7 +19,7 @@ PATCH = Patch(
     errors=("validation errors? for DeepSpeedZeroConfig ... stage3_prefetch_bucket_size",),
     remedy="Upgrade to transformers 4.45 and accelerate 0.31, or set the size to a whole number.",
     upstream=("deepspeedai/DeepSpeed#6525", "huggingface/accelerate#2814"),
-    needs=("accelerate", "peft", "transformers<4.45"),
+    needs=("accelerate", "peft", "transformers"),
     ranks=2,
     harness="deepspeed",
 )
@@ -43,10 +43,21 @@ def round_down(original: Original, param_dict: dict[str, Any]) -> Any:
 
 
 def reproduce(device: str, folder: Path) -> None:
+    import torch
+    from accelerate import Accelerator, DeepSpeedPlugin
+
     from compatshim.proof import models, oracle, workloads
-    from compatshim.proof.setups import engine_for
+    from compatshim.proof.setups import engine_for, start_afresh, zero_config
 
     workloads.check("zero3", device, folder)
+
+    start_afresh()  # without a Trainer, it is accelerate that fills in the size
+    config = zero_config(3, zero={SIZE: "auto"}, gradient_accumulation_steps=1)
+    accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False))
+    model = models.llama()
+    engine = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))[0]
+    assert engine.zero_prefetch_bucket_size() == int(0.9 * model.config.hidden_size**2)
+
     if PATCH.in_range:
         with oracle.stopped("validation error", "reduce_bucket_size"):
             engine_for(models.mlp(), 3, zero={"reduce_bucket_size": 100.5})

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from compatshim import versions
 from compatshim.patch import Editor, Patch
 
 from .._lending import Loans, placeholders, taken_from
@@ -22,7 +23,7 @@ PATCH = Patch(
     remedy="Upgrade to huggingface_hub 0.23 or later.",
     upstream=("mlflow/mlflow#12582",),
     also=("huggingface_hub.errors",),
-    needs=("accelerate>=0.32", "huggingface_hub<0.21", "peft", "transformers"),
+    needs=("accelerate", "peft", "transformers"),
 )
 
 LOANS = Loans(
@@ -45,5 +46,6 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import models, oracle, workloads
 
     workloads.check("trainer", device, folder)
-    with oracle.stopped("is really needed", 'pip install "huggingface_hub>=0.21"'):
-        Accelerator(cpu=device == "cpu").save_model(models.mlp(), folder)
+    if versions.holds("huggingface_hub<0.21") and versions.holds("accelerate>=0.32"):
+        with oracle.stopped("is really needed", 'pip install "huggingface_hub>=0.21"'):
+            Accelerator(cpu=device == "cpu").save_model(models.mlp(), folder)

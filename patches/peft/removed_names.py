@@ -13,7 +13,7 @@ PATCH = Patch(
     kind="crash",
     when=("peft>=0.5",),
     module="peft",
-    symptom="cannot import name",
+    symptom=("cannot import name 'prepare_model_for_int8_training'", "cannot import name 'PeftType'"),
     errors=("cannot import name '{names:peft.*}' from 'peft",),
     remedy="Use prepare_model_for_kbit_training, and import the rest from peft itself.",
     upstream=("huggingface/peft#1583",),

@@ -17,7 +17,7 @@ PATCH = Patch(
     errors=("'torch.compiler' has no attribute 'is_compiling'",),
     remedy="Upgrade to torch 2.3 or later.",
     upstream=("deepspeedai/DeepSpeed#6656", "deepspeedai/DeepSpeed#6663"),
-    needs=("deepspeed>=0.19.3", "transformers"),
+    needs=("deepspeed", "transformers"),
     ranks=2,
     harness="deepspeed",
 )
@@ -40,10 +40,13 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import models, oracle
     from compatshim.proof.setups import engine_for, own_share
 
+    models.causal_loss(models.llama().to(device), models.tokens(2).to(device)).backward()
     rows, engine = models.features(4), engine_for(models.mlp(), 3)
     engine.backward(models.square_loss(engine, own_share(rows, device)))
     engine.step()
     oracle.plain_loop(models.mlp(), [rows], models.square_loss).assert_matched_by(engine)
+    if not PATCH.in_range:
+        return
 
     def mark(value: torch.Tensor) -> torch.Tensor:
         return value + (1 if torch.compiler.is_compiling() else 0)

@@ -17,7 +17,7 @@ PATCH = Patch(
     errors=("transformers/training_args.py >> cannot assign to field",),
     remedy="Upgrade to transformers 4.33 or later.",
     upstream=("huggingface/transformers#25435", "huggingface/transformers#25903"),
-    needs=("accelerate", "peft", "trl>=0.9"),
+    needs=("accelerate", "peft"),
 )
 
 took_effect = marker(__name__)

@@ -27,7 +27,7 @@ PATCH = Patch(
     remedy="Upgrade to transformers 4.45 or later.",
     upstream=("huggingface/peft#2292",),
     also=("transformers.integrations", "transformers.trainer_callback", "transformers.utils"),
-    needs=("accelerate", "peft>=0.14", "transformers<4.36"),
+    needs=("accelerate", "peft"),
 )
 
 BORROWERS = ("peft", "trl")
@@ -96,6 +96,10 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import models, oracle, workloads
 
     workloads.check("trainer", device, folder)
+    if versions.holds("trl>=0.9"):
+        workloads.check("sft", device, folder)
+    if not (versions.holds("peft>=0.14") and versions.holds("transformers<4.36")):
+        return
     assert not hasattr(transformers, "EncoderDecoderCache"), "a probe finds a class that isn't there"
     assert not isinstance((), sys.modules["peft.peft_model"].Cache)
 

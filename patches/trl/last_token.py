@@ -22,7 +22,7 @@ PATCH = Patch(
     module="trl.trainer.dpo_trainer",
     symptom="log-probability lacks a token",
     remedy="Upgrade to trl 0.13 or later.",
-    needs=("transformers", "datasets", "trl>=0.12"),
+    needs=("transformers", "datasets", "trl>=0.9"),
 )
 
 say = announcer(__name__)
@@ -56,6 +56,7 @@ def reproduce(device: str, folder: Path) -> None:
     from trl import DPOConfig, DPOTrainer
 
     from compatshim.proof import models, texts
+    from compatshim.versions import holds
 
     def log_probability(prompt: str, answer: str) -> float:
         row, start = torch.tensor(texts.ids(f"{prompt}{answer} </s>")), len(prompt.split())
@@ -70,7 +71,8 @@ def reproduce(device: str, folder: Path) -> None:
     }
     settings = {"max_steps": 1, "logging_steps": 1, "save_strategy": "no", "report_to": [], "bf16": False}
     args = DPOConfig(str(folder), use_cpu=device == "cpu", **settings)
-    data = {"train_dataset": Dataset.from_dict(pairs), "processing_class": texts.tokenizer()}
+    keyword = "processing_class" if holds("trl>=0.12") else "tokenizer"
+    data = {"train_dataset": Dataset.from_dict(pairs), keyword: texts.tokenizer()}
     trainer = DPOTrainer(models.llama(), models.llama(), args=args, **data)
     trainer.train()
     found, wanted = (

@@ -27,7 +27,7 @@ PATCH = Patch(
     symptom="other rows",
     remedy="Prepare the rows yourself, or accept today's EOS and packing.",
     upstream=("huggingface/trl#3091",),
-    needs=("datasets", "trl>=0.15"),  # 0.12 to 0.14 pack in the old way, but in a random order
+    needs=("datasets",),
 )
 
 say = announcer(__name__)
@@ -132,6 +132,8 @@ def reproduce(device: str, folder: Path) -> None:
         (False, [texts.ids(sentence)[:6] for sentence in texts.SENTENCES]),
         (True, [stream[start : start + 6] for start in (0, 6, 12, 18)]),
     ):
+        if packing and not PATCH.in_range:
+            continue  # trl 0.12 to 0.14 pack in the old way, but in a random order
         model, data = models.llama(), Dataset.from_dict({"text": texts.SENTENCES})
         seen = texts.rows_seen_by(model)
         args = TrainingArguments(str(folder), use_cpu=device == "cpu", max_steps=1, save_strategy="no", report_to=[])

@@ -18,7 +18,7 @@ PATCH = Patch(
     symptom="cannot unpack non-iterable NoneType object",
     errors=("(?s)trl/trainer/.*transformers/trainer.py >> cannot unpack non-iterable NoneType object",),
     remedy="Upgrade to trl 0.8 or later.",
-    needs=("accelerate", "peft", "trl==0.5.*"),
+    needs=("accelerate", "peft"),
 )
 
 took_effect = marker(__name__)

@@ -39,7 +39,7 @@ PATCH = Patch(
     ),
     remedy="Pass a datasets.Dataset with one text column, and a formatting_func for one row.",
     upstream=("huggingface/trl#3583", "huggingface/trl#3147"),
-    needs=("datasets", "peft", "trl>=0.15"),  # before, a list had to be a torch Dataset
+    needs=("datasets", "peft"),
 )
 
 took_effect = marker(__name__)
@@ -171,6 +171,8 @@ def reproduce(device: str, folder: Path) -> None:
         {"train_dataset": [{"input_ids": row} for row in wanted], "data_collator": collator},
         {"train_dataset": questions.add_column("text", numbered(questions[:])), "data_collator": collator},
     ):
+        if isinstance(inputs["train_dataset"], list) and not PATCH.in_range:
+            continue  # trl 0.14 takes only a torch Dataset
         model = models.with_lora(models.llama(), target_modules=["q_proj", "lm_head"], task_type="CAUSAL_LM")
         loss = model(**collator([{"input_ids": row} for row in wanted])).loss.item()
         seen = texts.rows_seen_by(model)
