@@ -168,7 +168,7 @@ def _dpo(model: nn.Module, settings: dict[str, Any]) -> Any:
     if holds("trl>=0.9"):
         options = {"args": trl.DPOConfig(**settings, **options, remove_unused_columns=False)}
     else:
-        options["args"] = transformers.TrainingArguments(**settings, remove_unused_columns=False)
+        options["args"] = transformers.TrainingArguments(**settings)
     return trl.DPOTrainer(model, _base(), train_dataset=data, eval_dataset=data, **_tokenizer_keyword(), **options)
 
 

@@ -20,7 +20,7 @@ PATCH = Patch(
     module="accelerate.accelerator",
     symptom="the weights differ",
     remedy="Upgrade to accelerate 1.16 or later.",
-    needs=("accelerate>=1.6", "torch>=2.6", "transformers"),
+    needs=("accelerate>=1.7", "torch>=2.6", "transformers"),
     ranks=2,
     harness="fsdp",
 )

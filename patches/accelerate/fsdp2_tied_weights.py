@@ -18,7 +18,7 @@ from ._ties import tied_slots
 PATCH = Patch(
     summary="Keep tied weights tied under FSDP2 with cpu_ram_efficient_loading.",
     kind="silent",
-    when=("accelerate>=1.6", "torch>=2.6"),
+    when=("accelerate>=1.7", "torch>=2.6"),
     module="accelerate.utils.fsdp_utils",
     symptom="the weights came untied",
     remedy="Give the outermost model a tie_weights() method that makes every tie.",
@@ -58,7 +58,9 @@ def prepare_with_ties(original: Original, accelerator: Any, model: nn.Module) ->
 def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import ties
     from compatshim.proof.oracle import each
+    from compatshim.versions import holds
 
+    starts = [(), (1,)] if holds("accelerate>=1.7") else [()]  # 1.6 can't start a rank on meta
     for build in each(ties.Plain, ties.AroundLlama, ties.llama, ties.lora, ties.bert, ties.headless):
-        for on_meta in each((), (1,)):
+        for on_meta in each(*starts):
             ties.check("fsdp2", build, on_meta, device)

@@ -1,7 +1,7 @@
 """A loader's epoch doesn't reach the seeded sampler that shuffles by it, so a resumed run repeats the first shuffle.
 
 `skip_first_batches` builds a loader that starts at epoch 0, and before 1.7 `set_epoch` doesn't look below the layer
-that skips. Rows are repeated and others left out.
+that skips. Rows are repeated and others left out. In 0.24 no epoch reaches it, so every epoch has the same shuffle.
 """
 
 from __future__ import annotations
@@ -18,9 +18,10 @@ PATCH = Patch(
     kind="silent",
     when=("accelerate>=0.24,<1.15",),
     module="accelerate.data_loader",
-    symptom="resumed on rows",
+    symptom=("resumed on rows", "every epoch has the same shuffle"),
     remedy="Upgrade to accelerate 1.15 or later.",
     upstream=("huggingface/accelerate#4071",),
+    needs=("accelerate>=0.24",),
 )
 
 say = announcer(__name__)
@@ -43,13 +44,25 @@ def keep_the_epoch(original: Original, dataloader: Any, *args: Any, **kwargs: An
 
 def reach_the_sampler(original: Original, loader: Any, epoch: int) -> None:
     """Only forwards: the sampler also counts for itself, and is ahead where a loop never runs the loader out."""
-    original(loader, epoch)
     sampler = innermost_sampler(loader)
-    if type(sampler).__name__ == "SeedableRandomSampler" and sampler.epoch < epoch:
+    seeded = type(sampler).__name__ == "SeedableRandomSampler"
+    if seeded and sampler.epoch == 0 and epoch > 1 and hasattr(sampler, "seed"):
+        add_the_skipped_epochs(sampler, epoch)
+    original(loader, epoch)
+    if seeded and sampler.epoch < epoch:
         if sampler.epoch == 0:
             say("the resumed epoch keeps its own shuffle, instead of the first epoch's.")
         took_effect()
         sampler.set_epoch(epoch)
+
+
+def add_the_skipped_epochs(sampler: Any, epoch: int) -> None:
+    """From 0.25 to 0.27.1, whose sampler has a `seed`, each epoch adds its number to the seed of the one before."""
+    took_effect()
+    if sampler.generator is None:
+        sampler.seed += sum(range(epoch))
+    else:
+        sampler.generator.manual_seed(sampler.generator.initial_seed() + sum(range(epoch)))
 
 
 def reproduce(device: str, folder: Path) -> None:
@@ -69,8 +82,12 @@ def reproduce(device: str, folder: Path) -> None:
 
     Accelerator(cpu=device == "cpu")
     for ranks, epoch_first in each((1, True), (1, False), (2, True), (2, False)):
+        if holds("accelerate<0.25" if ranks == 1 else "accelerate>=0.27.2,<0.29"):  # these have no seeded sampler there
+            continue
         whole, resumed = loader(ranks), loader(ranks)
-        due = [torch.cat(list(whole)).tolist() for _ in range(3)][-1][2:]
+        first, _, third = (torch.cat(list(whole)).tolist() for _ in range(3))
+        assert first != third, "every epoch has the same shuffle"
+        due = third[2:]
         if epoch_first:  # as in transformers 4
             resumed.set_epoch(2)
         resumed = skip_first_batches(resumed, 1)

@@ -16,7 +16,7 @@ from .._lending import Loans, placeholders, taken_from
 PATCH = Patch(
     summary="Import a newer accelerate or peft beside an old huggingface_hub.",
     kind="crash",
-    when=("huggingface_hub<0.23", "accelerate>=0.32 or peft>=0.12"),
+    when=("huggingface_hub<0.23", "huggingface_hub<0.21 or peft>=0.13", "accelerate>=0.32 or peft>=0.13"),
     module="huggingface_hub",
     symptom=("cannot import name 'split_torch_state_dict_into_shards'", "huggingface_hub.errors"),
     errors=("cannot import name 'split_torch_state_dict_into_shards'|No module named 'huggingface_hub.errors'",),

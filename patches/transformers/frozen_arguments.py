@@ -11,7 +11,7 @@ from compatshim.patch import Editor, Original, Patch, marker
 PATCH = Patch(
     summary="Let trl fill in its configs on transformers 4.32.",
     kind="crash",
-    when=("transformers==4.32.*", "trl>=0.7.5"),
+    when=("transformers==4.32.*", "trl"),
     module="transformers.training_args",
     symptom="cannot assign to field",
     errors=("transformers/training_args.py >> cannot assign to field",),
@@ -38,6 +38,7 @@ def reproduce(device: str, folder: Path) -> None:
     from compatshim.proof import oracle, workloads
 
     workloads.check("sft", device, folder)
+    workloads.check("dpo", device, folder)  # before 0.9 only this trainer assigns: to remove_unused_columns
     if not PATCH.in_range:
         return
     with oracle.stopped("cannot assign to field"):

@@ -65,7 +65,7 @@ def reproduce(device: str, folder: Path) -> None:
         )
 
     pairs = {
-        "prompt": ["a dog", "the old cat sees"],
+        "prompt": ["<s> a dog", "<s> the old cat sees"],  # older releases add <s> where it is missing
         "chosen": [" likes the red tree", " yes"],
         "rejected": [" no"] * 2,
     }

@@ -28,7 +28,7 @@ OLDEST = {
     "numpy": "1.26",
 }
 INSIDE = ("first bad", "last bad", "newest, in range")
-KEPT_OF_A_MIX = {*LIBRARIES, "diffusers"}  # uv chooses the rest again
+KEPT_OF_A_MIX = {*LIBRARIES, "diffusers"}  # and those that the range names; uv chooses the rest again
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,8 @@ def _placed(patch_id: str, patch: Patch, role: str, library: str, version: str, 
     for entry in sorted(_hosts(patch_id, library, version), key=lambda entry: _conflicts(entry, pin)):
         is_an_edge = _meets(patch.when, entry, pin) != _meets(patch.when, entry, f"{library}=={across}")
         if is_an_edge and _meets(patch.needs, entry, pin):
-            beside = (other for other in entry.pins if other.partition("==")[0] in KEPT_OF_A_MIX - {library})
+            kept = set(map(canonicalize_name, KEPT_OF_A_MIX.union(versions.libraries_in(patch.when)) - {library}))
+            beside = (other for other in entry.pins if other.partition("==")[0] in kept)
             return Edge(patch_id, role, pin, entry.stack, tuple(beside))
     return Edge(patch_id, role, pin)
 

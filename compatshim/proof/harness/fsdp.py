@@ -27,6 +27,23 @@ def install() -> None:
         torch.cpu.Stream.wait_event = lambda stream, event: None
     if holds("torch>=2.6,<2.13"):
         editor("torch.distributed").wrap("reduce_scatter_tensor", average_over_gloo)
+    if holds("accelerate>=1.6,<1.8"):
+        editor("accelerate.utils.fsdp_utils").wrap("fsdp2_load_full_state_dict", load_on_cpu)
+
+
+class CudaMeansCpu(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.cuda:
+            return args[0]
+        if kwargs and kwargs.get("device") == "cuda":
+            kwargs = {**kwargs, "device": "cpu"}
+        return func(*args, **(kwargs or {}))
+
+
+def load_on_cpu(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """These releases broadcast the weights through CUDA tensors, whatever the device."""
+    with CudaMeansCpu():
+        return original(*args, **kwargs)
 
 
 def average_over_gloo(original: Original, output: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
