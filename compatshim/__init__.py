@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from compatshim.engine import activate, deactivate, status
 
 __all__ = ["activate", "deactivate", "status"]
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 
 
 def __getattr__(name: str) -> object:
