@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from packaging.version import Version
@@ -71,6 +72,17 @@ def test_the_verdicts_say_which_ranges_should_move():
 
 def test_the_page_is_up_to_date():
     assert record.PAGE.read_text(encoding="utf-8") == record.render(DATA), "run `make ranges`"
+
+
+def test_the_page_gives_a_reason_for_every_patch_with_an_edge_that_is_not_run():
+    section = record.PAGE.read_text(encoding="utf-8").partition("## Edges that can't be run")[2].partition("##")[0]
+    explained = {name for row in section.splitlines() for name in re.findall(r"`(.+?)`", row.partition(" | ")[0])}
+    assert explained == {
+        patch_id
+        for patch_id, runs in DATA.items()
+        for name, run in runs.items()
+        if record.finding(name, run) == record.NOT_RUN
+    }
 
 
 def test_every_patch_has_a_run_on_the_versions_that_report_calls_tested():

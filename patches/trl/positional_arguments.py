@@ -43,11 +43,20 @@ def are_optimizers(value: object) -> bool:
 
 
 def reproduce(device: str, folder: Path) -> None:
+    from compatshim.proof import workloads
+    from compatshim.versions import holds
+
+    workloads.check("dpo", device, folder)
+    if holds("trl<0.9"):  # later ones take a RewardConfig and a Dataset
+        train_a_reward_model(device, folder)
+
+
+def train_a_reward_model(device: str, folder: Path) -> None:
     import torch
     from transformers import LlamaForSequenceClassification, TrainingArguments
     from trl import RewardTrainer
 
-    from compatshim.proof import models, oracle, workloads
+    from compatshim.proof import models, oracle
 
     def scorer() -> Any:
         return LlamaForSequenceClassification(models.llama(num_labels=1, pad_token_id=0).config)
@@ -55,7 +64,6 @@ def reproduce(device: str, folder: Path) -> None:
     def loss(model: Any, pairs: torch.Tensor) -> torch.Tensor:
         return -torch.nn.functional.logsigmoid(model(pairs[:, 0]).logits - model(pairs[:, 1]).logits).mean()
 
-    workloads.check("dpo", device, folder)
     pairs, model = models.tokens(8).clamp(min=1).view(4, 2, -1), scorer()
     batch = {"input_ids_chosen": pairs[:, 0], "input_ids_rejected": pairs[:, 1]}
     batch.update({name.replace("input_ids", "attention_mask"): torch.ones_like(ids) for name, ids in batch.items()})
