@@ -49,12 +49,8 @@ class Editor:
         self.module = module
         self._journal = journal
         self._late = late
-        self._patch_id = patch_id
-
-    def took_effect(self) -> None:
-        """Mark the patch. This is for a helper, which doesn't know the patch that it serves."""
-        if self._patch_id:
-            effects.mark(self._patch_id)
+        # For a helper, which doesn't know the patch that it serves. A method would keep the module alive.
+        self.took_effect: effects.Mark = lambda: effects.mark(patch_id) if patch_id else None
 
     def has(self, path: str) -> bool:
         found: object = self.module
@@ -110,28 +106,30 @@ class Editor:
         """Ask `provide(module_name, name)` for the names that the module lacks. It returns MISSING to decline.
 
         On a lazy package, which replaces itself, this goes on the class, and so covers the library's other lazy ones.
+        Nothing may hold the replaced one: transformers' has a table of every model.
         """
+        module_name, took_effect = self.module.__name__, self.took_effect
 
         def look_up(original: Original, *args: Any) -> Any:
             try:
                 return original(*args)
             except AttributeError as error:
                 absent = error
-            found = provide(args[0].__name__ if lazy else self.module.__name__, args[-1])
+            found = provide(args[0].__name__ if lazy else module_name, args[-1])
             if found is MISSING:
                 raise absent
-            self.took_effect()
+            took_effect()
             return found
 
         def nothing(name: str) -> None:
-            raise AttributeError(f"module '{self.module.__name__}' has no attribute '{name}'")
+            raise AttributeError(f"module '{module_name}' has no attribute '{name}'")
 
         lazy = type(self.module) is not ModuleType
         if lazy:
             self._wrap_method(type(self.module), "__getattr__", look_up, provide)
         else:
             self.add("__getattr__", nothing)
-            self._install(self.module, "__getattr__", look_up, f"{self.module.__name__}.__getattr__")
+            self._install(self.module, "__getattr__", look_up, f"{module_name}.__getattr__")
 
     def wrap_in(self, cls: type, name: str, hook: Hook) -> None:
         """Like `wrap`, for a class that is met later, such as a script's subclass."""
@@ -178,19 +176,9 @@ class Editor:
         self._journal.record(change, lambda: rebind(layer.installed, without_retired_layers(layer.original)))
 
     def _install(self, owner: Any, name: str, hook: Hook, change: str) -> Layer:
-        layer = Layer(hook, name)
+        layer = Layer(hook, owner, name)
         wrapt.wrap_object(owner, name, layer.around)
-
-        def undo() -> None:
-            layer.retire()
-            current = vars(owner).get(name)
-            restored = without_retired_layers(current)
-            if any(vars(base).get(name) is restored for base in getattr(owner, "__mro__", ())[1:]):
-                delattr(owner, name)
-            elif restored is not current:
-                setattr(owner, name, restored)
-
-        self._journal.record(change, undo)
+        self._journal.record(change, layer.retire)
         return layer
 
 

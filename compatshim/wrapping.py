@@ -17,9 +17,9 @@ _retired: dict[int, Layer] = {}  # by the id of the installed object, which the 
 class Layer:
     """One hook round one attribute. Once retired it passes calls through, wherever it is still referenced."""
 
-    def __init__(self, hook: Hook, name: str) -> None:
+    def __init__(self, hook: Hook, owner: object, name: str) -> None:
         self.hook: Hook | None = hook
-        self.name = name
+        self.owner, self.name = owner, name
 
     def around(self, original: Any) -> Any:
         """What to install in its place."""
@@ -51,6 +51,12 @@ class Layer:
     def retire(self) -> None:
         self.hook = None
         _retired[id(self.installed)] = self
+        current = vars(self.owner).get(self.name)
+        restored = without_retired_layers(current)
+        if any(vars(base).get(self.name) is restored for base in getattr(self.owner, "__mro__", ())[1:]):
+            delattr(self.owner, self.name)
+        elif restored is not current:
+            setattr(self.owner, self.name, restored)
 
 
 class Construction:

@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import importlib.util
 import pickle
+import subprocess
 import sys
 
 import pytest
@@ -140,3 +141,14 @@ def test_a_restored_field_reaches_subclasses_and_parsers(editor, tmp_path):
             "unset",
         )
     assert b"compatshim" not in pickle.dumps(transformers.TrainingArguments("out", removed_option="kept"))
+
+
+def test_a_lazy_package_that_has_replaced_itself_is_not_kept_alive():
+    script = """if True:
+        import compatshim, gc, transformers, weakref
+        first = weakref.ref(transformers)
+        import transformers.processing_utils
+        gc.collect()
+        assert first() is None
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -13,7 +13,8 @@ from typing import Any
 
 import compatshim
 
-WARM_UP, COUNTED_STEPS = 6, 30
+WARM_UP, MEMORY_STEPS = 6, 30
+UNCOUNTED_STEPS, COUNTED_STEPS = 2, 4  # valgrind takes a quarter of a minute for each
 ROUNDS, TIMED_STEPS = 200, 10
 
 
@@ -37,7 +38,7 @@ def train(steps: int, accumulation: int, after_step: Callable[[int], object]) ->
 
 def show_the_count(step: int) -> None:
     """valgrind prints its count when a process ends, and a fork starts with its parent's."""
-    if step in (WARM_UP, WARM_UP + COUNTED_STEPS):
+    if step in (UNCOUNTED_STEPS, UNCOUNTED_STEPS + COUNTED_STEPS):
         if (child := os.fork()) == 0:
             os._exit(0)
         os.waitpid(child, 0)
@@ -75,9 +76,9 @@ def take_turns() -> dict[str, list[float]]:
 
 if __name__ == "__main__":
     if sys.argv[1] == "memory":
-        train(COUNTED_STEPS, 1, lambda step: None)
+        train(MEMORY_STEPS, 1, lambda step: None)
     elif sys.argv[1] == "instructions":
         for accumulation in (1, 2):
-            train(WARM_UP + COUNTED_STEPS, accumulation, show_the_count)
+            train(UNCOUNTED_STEPS + COUNTED_STEPS, accumulation, show_the_count)
     else:
         print(json.dumps(take_turns()))
