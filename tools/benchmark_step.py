@@ -15,7 +15,7 @@ import compatshim
 
 WARM_UP, MEMORY_STEPS = 6, 30
 UNCOUNTED_STEPS, COUNTED_STEPS = 2, 4  # valgrind takes a quarter of a minute for each
-ROUNDS, TIMED_STEPS = 200, 10
+ROUNDS, TIMED_STEPS = 39, 30
 
 
 def train(steps: int, accumulation: int, after_step: Callable[[int], object]) -> None:
