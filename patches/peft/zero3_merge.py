@@ -19,6 +19,7 @@ PATCH = Patch(
     remedy="Save the adapter, and merge it in a process without DeepSpeed.",
     upstream=("huggingface/peft#1267", "huggingface/peft#297"),
     cost="Under ZeRO-3 only: one gather and one broadcast for each merged layer.",
+    also=("deepspeed",),
     needs=("transformers",),
     ranks=2,
     harness="deepspeed",
@@ -28,6 +29,10 @@ say = announcer(__name__)
 
 
 def apply(edit: Editor) -> None:
+    edit.also("deepspeed", lambda _: wrap_every_layer(edit))  # there are many, and most jobs never import it
+
+
+def wrap_every_layer(edit: Editor) -> None:
     for cls in with_subclasses(edit.module.tuners.tuners_utils.BaseTunerLayer):
         for method in {"merge", "unmerge"} & vars(cls).keys():
             path = f"{cls.__module__.removeprefix('peft.')}.{cls.__qualname__}.{method}"
